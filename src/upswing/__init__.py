@@ -1,0 +1,59 @@
+"""Policy-gradient reinforcement learning on JAX. Names load on first use, so importing this is quick."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from upswing.collect.scoring import Evaluation
+    from upswing.core.errors import UpswingError
+    from upswing.networks.policy import Policy
+    from upswing.storage.onnx_file import export_onnx
+    from upswing.storage.policy_file import load_policy, save_policy
+    from upswing.training.evaluation import check, evaluate
+    from upswing.training.play import play
+    from upswing.training.run import Run, Update
+    from upswing.training.train import resume, train
+
+__all__ = [
+    "Evaluation",
+    "Policy",
+    "Run",
+    "Update",
+    "UpswingError",
+    "check",
+    "evaluate",
+    "export_onnx",
+    "load_policy",
+    "play",
+    "resume",
+    "save_policy",
+    "train",
+]
+
+_MODULES = {
+    "Evaluation": "collect.scoring",
+    "Policy": "networks.policy",
+    "Run": "training.run",
+    "Update": "training.run",
+    "UpswingError": "core.errors",
+    "check": "training.evaluation",
+    "evaluate": "training.evaluation",
+    "export_onnx": "storage.onnx_file",
+    "load_policy": "storage.policy_file",
+    "play": "training.play",
+    "resume": "training.train",
+    "save_policy": "storage.policy_file",
+    "train": "training.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("upswing")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'upswing' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"upswing.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from upswing.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""One short file per algorithm, and the minibatch loop that they share."""

@@ -1,0 +1,87 @@
+"""A rollout as a flat batch of training samples, and what is measured on one."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray, Scalar
+
+from upswing.algorithms.base import Algorithm, Metrics
+from upswing.core.rollout import Rollout
+from upswing.maths.distributions import Joint, RawAction
+from upswing.maths.returns import lambda_returns, monte_carlo_returns
+from upswing.maths.statistics import explained_variance, standardise, weighted_mean
+from upswing.networks.agent import Agent, Inputs
+
+
+class Batch(NamedTuple):
+    """n samples. Everything in it was fixed before the update began."""
+
+    inputs: Inputs
+    action: RawAction
+    old: Joint
+    old_log_prob: Float[Array, " n"]
+    target: Float[Array, " n"]
+    """The return G."""
+    value: Float[Array, " n"]
+    """V(s), or V̂(s)."""
+    advantage: Float[Array, " n"]
+    """G − V(s), standardised over the whole rollout if `normalise_advantages` is on."""
+    probes: Any
+    weight: Float[Array, " n"]
+    """1 for a real sample and 0 for filler."""
+    extra: Any = None
+    """Free for an algorithm's own per-sample arrays."""
+
+    def mean(self, values: Float[Array, " n"]) -> Scalar:
+        """The mean over the real samples."""
+        return weighted_mean(values, self.weight)
+
+    def ratio(self, new: Joint) -> Float[Array, " n"]:
+        """π_new(a|s) / π_old(a|s), capped at e²⁰ so that it cannot overflow."""
+        log_ratio = new.log_prob(self.action) - self.old_log_prob
+        return jnp.exp(jnp.where(log_ratio < 20, log_ratio, 20))
+
+
+def make_batch(algorithm: Algorithm, agent: Agent, rollout: Rollout, key: PRNGKeyArray) -> Batch:
+    """Compute returns and advantages, and merge time and lane into one axis."""
+    key, final_key = jax.random.split(key)
+    if algorithm.returns == "monte-carlo":
+        target = monte_carlo_returns(rollout.reward, rollout.done, algorithm.gamma)
+    else:
+        final = agent.inputs(rollout.final_observation, rollout.final_action_mask)
+        next_value = agent.state_value(final, agent.probes(agent.distribution(final), final_key))
+        target = lambda_returns(
+            rollout.reward,
+            next_value.reshape(rollout.reward.shape),
+            rollout.terminated,
+            rollout.truncated,
+            algorithm.gamma,
+            algorithm.gae_lambda,
+        )
+    action, old, target, weight = jax.tree.map(
+        lambda array: array.reshape(-1, *array.shape[2:]),
+        (rollout.action, rollout.distribution, target, rollout.valid.astype(jnp.float32)),
+    )
+    inputs, probes = agent.inputs(rollout.observation, rollout.action_mask), agent.probes(old, key)
+    value = agent.state_value(inputs, probes)
+    advantage = standardise(target - value, weight) if algorithm.normalise_advantages else target - value
+    return Batch(inputs, action, old, old.log_prob(action), target, value, advantage, probes, weight)
+
+
+def critic_loss(agent: Agent, batch: Batch) -> Scalar:
+    """E[(G − V(s))²], or E[(G − Q(s, a))²] for a Q critic."""
+    return batch.mean(jnp.square(batch.target - agent.prediction(batch.inputs, batch.action)))
+
+
+def mean_kl(agent: Agent, batch: Batch) -> Scalar:
+    return batch.mean(batch.old.kl(agent.distribution(batch.inputs)))
+
+
+def diagnostics(agent: Agent, batch: Batch) -> Metrics:
+    """The metrics that every algorithm logs, for the agent after its update."""
+    return {
+        "kl": mean_kl(agent, batch),
+        "entropy": batch.mean(agent.distribution(batch.inputs).entropy()),
+        "explained_variance": explained_variance(batch.value, batch.target, batch.weight),
+    }

@@ -1,0 +1,92 @@
+"""The shared minibatch loop: epochs of Adam steps on some part of the agent."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, PRNGKeyArray, Scalar
+
+from upswing.algorithms.base import Algorithm
+from upswing.algorithms.batch import Batch
+from upswing.maths.adam import AdamState, adam_step
+from upswing.maths.shuffle import shuffled_grid
+from upswing.networks.agent import Agent
+
+Vector = Float[Array, " p"]
+Loss = Callable[[Agent, Batch], Scalar]
+
+
+@dataclass(frozen=True)
+class Part:
+    """The parameters that an optimiser moves. As one flat vector, they make Adam a few large operations."""
+
+    where: Callable[[Agent], Any]
+
+    def flatten(self, agent: Agent) -> tuple[Vector, Callable[[Vector], Agent]]:
+        """The parameters, and the function that gives the agent with others in their place."""
+        trainable, rest = eqx.partition(self.where(agent), eqx.is_inexact_array)
+        vector, unravel = ravel_pytree(trainable)
+        return vector, lambda vector: eqx.tree_at(self.where, agent, eqx.combine(unravel(vector), rest))
+
+    def start(self, agent: Agent) -> AdamState:
+        return AdamState.start(self.flatten(agent)[0].size)
+
+    def gradient(self, loss: Loss, agent: Agent, batch: Batch) -> Vector:
+        def loss_of(part: Any) -> Scalar:
+            return loss(eqx.tree_at(self.where, agent, part), batch)
+
+        return ravel_pytree(eqx.filter_grad(loss_of)(self.where(agent)))[0]
+
+
+ACTOR = Part(lambda agent: agent.policy.actor)
+CRITIC = Part(lambda agent: agent.critic)
+BOTH = Part(lambda agent: (agent.policy.actor, agent.critic))
+
+
+def minibatch_count(batch: Batch, largest: int) -> int:
+    return -(-len(batch.weight) // largest)
+
+
+def minibatches(batch: Batch, largest: int, key: PRNGKeyArray) -> Batch:
+    """The batch shuffled into [count, size]. An uneven batch is spread evenly, with filler to square it."""
+    samples, count = len(batch.weight), minibatch_count(batch, largest)
+    grid = shuffled_grid(key, count, -(-samples // count))
+    rows = jnp.minimum(grid, samples - 1)
+    shuffled = jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), batch)
+    return shuffled._replace(weight=jnp.where(grid < samples, shuffled.weight, 0))
+
+
+def descend(
+    algorithm: Algorithm,
+    part: Part,
+    loss: Loss,
+    agent: Agent,
+    optimiser: AdamState,
+    batch: Batch,
+    key: PRNGKeyArray,
+    stop: Callable[[Agent], Array] | None = None,
+) -> tuple[Agent, AdamState, Scalar]:
+    """Minimise `loss` for the algorithm's `epochs`, or until `stop` is true after one. Also gives the steps taken."""
+    start, rebuild = part.flatten(agent)
+
+    def step(state: tuple[Vector, AdamState], minibatch: Batch) -> tuple[tuple[Vector, AdamState], None]:
+        vector, optimiser = state
+        gradient = part.gradient(loss, rebuild(vector), minibatch)
+        return adam_step(
+            vector, gradient, optimiser, algorithm.learning_rate, algorithm.adam_epsilon, algorithm.max_grad_norm
+        ), None
+
+    def epoch(loop: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+        done, _, state = loop
+        shuffled = minibatches(batch, algorithm.minibatch_size, jax.random.fold_in(key, done))
+        state, _ = jax.lax.scan(step, state, shuffled)
+        return done + 1, stop(rebuild(state[0])) if stop else jnp.bool(False), state
+
+    epochs, _, (vector, optimiser) = jax.lax.while_loop(
+        lambda loop: (loop[0] < algorithm.epochs) & ~loop[1], epoch, (jnp.int32(0), jnp.bool(False), (start, optimiser))
+    )
+    return rebuild(vector), optimiser, epochs * float(minibatch_count(batch, algorithm.minibatch_size))

@@ -1,0 +1,1 @@
+"""Plots and reports. Needs no JAX."""

@@ -1,0 +1,22 @@
+"""Say what is wrong with an env, how to fix it, and how fast it is."""
+
+from typing import Any
+
+import upswing
+from upswing.cli.flags import Parser
+
+
+def declare(parser: Parser) -> None:
+    parser.add_argument("env", metavar="ENV", help="A Gymnasium id, package.module:Name or file.py:Name.")
+    parser.add_argument("--steps", metavar="N", help="Random steps to take, for at most 10 s. (default: 5000)")
+    parser.add_env_settings("env_kwargs", "max_episode_steps", "observation_keys")
+
+
+def run(options: dict[str, Any]) -> int:
+    report = upswing.check(**options)
+    for level, message in report.findings:
+        print(f"{level}: {message}")
+    if report.ok:
+        print(f"speed: {report.steps_per_second:,.0f} steps/s ({report.steps:,} steps, {report.episodes:,} episodes)")
+    print(f"{report.env} {'can' if report.ok else 'cannot'} be trained on{'' if report.ok else ' yet'}.")
+    return 0 if report.ok else 1

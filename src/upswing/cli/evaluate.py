@@ -1,0 +1,27 @@
+"""Score a policy on fresh episodes."""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from typing import Any
+
+import upswing
+from upswing.cli.flags import Parser
+from upswing.settings.run import RunSettings
+
+
+def declare(parser: Parser) -> None:
+    parser.add_policy()
+    parser.add_episodes(default=100, cap=RunSettings.eval_max_steps)
+    parser.add_env_settings("workers")
+    parser.add_argument("--json", action="store_true", help="Print JSON, with mean_return and returns.")
+
+
+def run(options: dict[str, Any]) -> None:
+    as_json = options.pop("json", False)
+    # What an env prints must not end up in the JSON.
+    with contextlib.redirect_stdout(sys.stderr):
+        result = upswing.evaluate(**options)
+    summary = {"mean_return": result.mean_return, "standard_error": result.standard_error}
+    print(json.dumps(summary | dataclasses.asdict(result)) if as_json else f"mean return {result}")

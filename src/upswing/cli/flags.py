@@ -1,0 +1,114 @@
+"""Flags from the settings' own declarations. Values stay text here, and are checked where keywords are."""
+
+import argparse
+import dataclasses
+import inspect
+import re
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from upswing.core.errors import SettingError, nearest
+from upswing.settings.algorithms import BUILT_IN
+from upswing.settings.fields import Setting, settings_of
+from upswing.settings.run import EnvSettings, NetworkSettings, RunSettings
+
+_NEGATIVE_NUMBER = re.compile(r"-[\d.][\d._e+-]*$", re.IGNORECASE)
+
+
+def setting_groups() -> list[tuple[str, list[Setting]]]:
+    """Every built-in setting once, under the title of the class that declares it."""
+    inherited = [
+        base for group in BUILT_IN.values() for base in reversed(group.__mro__) if dataclasses.is_dataclass(base)
+    ]
+    return [
+        (group.__doc__ or "", [settings_of(group)[name] for name in inspect.get_annotations(group)])
+        for group in dict.fromkeys([RunSettings, EnvSettings, NetworkSettings, *inherited])
+    ]
+
+
+def show_default(setting: Setting) -> str:
+    if isinstance(setting.default, tuple | dict):
+        return ",".join(map(str, setting.default)) or "none"
+    return setting.default if isinstance(setting.default, str) else repr(setting.default).lower()
+
+
+class Parser(argparse.ArgumentParser):
+    """Reads into a dict that holds only what the user typed."""
+
+    def __init__(self, prog: str, description: str | None) -> None:
+        super().__init__(prog, description=description, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+        self.takes_any_setting = False
+
+    def error(self, message: str) -> NoReturn:
+        raise SettingError(f"{message}. See `{self.prog} --help`.")
+
+    def add_all_settings(self, shown: Collection[str] | None = None) -> None:
+        """Also lets unknown flags through, since a user's algorithm has settings of its own."""
+        self.takes_any_setting = True
+        for title, settings in setting_groups():
+            group = self.add_argument_group(title)
+            for setting in settings:
+                _add_setting(group, setting, shown is None or setting.name in shown)
+
+    def add_env_settings(self, *names: str) -> None:
+        for name in names:
+            _add_setting(self, settings_of(EnvSettings)[name], shown=True)
+
+    def add_policy(self) -> None:
+        self.add_argument("policy", metavar="DIR", help="A run folder, or a policy file such as DIR/best.safetensors.")
+        self.add_argument("--allow-code", action="store_true", help="Import the network that the policy file names.")
+
+    def add_episodes(self, default: int, cap: int) -> None:
+        self.add_argument("--episodes", metavar="N", help=f"How many episodes. (default: {default})")
+        self.add_argument("--env", help="Another env than the run's own.")
+        self.add_argument("--seed", metavar="S", help="Chooses the episodes. (default: 0)")
+        self.add_argument("--sample", action="store_true", help="Draw actions, in place of the deterministic ones.")
+        self.add_argument("--max-steps", metavar="N", help=f"Cut an episode that does not end here. (default: {cap})")
+        self.add_env_settings("env_kwargs", "max_episode_steps")
+
+    def read(self, words: list[str]) -> dict[str, Any]:
+        known = {flag for action in self._actions for flag in action.option_strings}
+        tidy: list[str] = []
+        for word in words:
+            if word.startswith("--") and word != "--":
+                flag, equals, value = word.partition("=")
+                word = (flag := flag.replace("_", "-")) + equals + value
+                if flag not in known:
+                    self._add_unknown(flag, known)
+            # argparse takes -1e3 for a flag.
+            if _NEGATIVE_NUMBER.match(word) and tidy and tidy[-1].startswith("--") and "=" not in tidy[-1]:
+                word = f"{tidy.pop()}={word}"
+            tidy.append(word)
+        return vars(self.parse_args(tidy))
+
+    def _add_unknown(self, flag: str, known: set[str]) -> None:
+        own = {option for option in known if option.startswith("--")}
+        near_own = [action.option_strings[0] for action in self._optionals._group_actions]
+        if not self.takes_any_setting or _is_typo_of(flag, near_own):
+            raise SettingError(f"There is no flag {flag}. {nearest(flag, own)}")
+        known.add(flag)
+        if flag.startswith("--no-"):
+            self.add_argument(flag, dest=flag[5:].replace("-", "_"), action="store_false", help=argparse.SUPPRESS)
+        else:
+            self.add_argument(flag, nargs="?", const=True, help=argparse.SUPPRESS)
+
+
+def _is_typo_of(flag: str, options: list[str]) -> bool:
+    import difflib
+
+    return bool(difflib.get_close_matches(flag, options, cutoff=0.85))
+
+
+def _add_setting(group: Any, setting: Setting, shown: bool) -> None:
+    flag = setting.name.replace("_", "-")
+    default = "" if "Left out" in setting.help else f" (default: {show_default(setting)})"
+    text = (setting.help + default).replace("%", "%%") if shown else argparse.SUPPRESS
+    if setting.kind is bool:
+        group.add_argument(f"--{flag}", nargs="?", const=True, metavar="BOOL", help=text)
+        hint = f"The same as --{flag} false." if shown and setting.default else argparse.SUPPRESS
+        group.add_argument(f"--no-{flag}", dest=setting.name, action="store_false", help=hint)
+    elif setting.is_collection:
+        group.add_argument(f"--{flag}", nargs="+", action="extend", metavar="ITEM", help=text)
+    else:
+        metavar = "|".join(setting.choices) or {int: "N", float: "X"}.get(setting.kind, "NAME")
+        group.add_argument(f"--{flag}", metavar=metavar, help=text)

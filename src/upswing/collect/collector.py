@@ -1,0 +1,39 @@
+"""What the two collectors have in common."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from upswing.core.rollout import Rollout
+from upswing.networks.policy import Policy
+
+
+class CollectorState(NamedTuple):
+    arrays: Any
+    """The compiled envs' whole state, or the host envs' next observations."""
+    saved_envs: list[str] | None = None
+    """Each host env's own state, if it offers one."""
+
+
+class Collected(NamedTuple):
+    state: CollectorState
+    rollout: Rollout
+    info: dict[str, float]
+
+
+class Collector(Protocol):
+    def start(self, key: np.ndarray) -> CollectorState:
+        """Begin an episode in every env."""
+
+    def restore(self, state: CollectorState) -> bool:
+        """After `start`, put the envs back as they were. False if they cannot be."""
+
+    def collect(self, policy: Policy, state: CollectorState, key: np.ndarray, step: int) -> Collected:
+        """One rollout. `step` is the run's step count so far, for messages."""
+
+    def close(self) -> None: ...
+
+
+def at_step(step: int, time: int, lane: int, lanes: int) -> str:
+    own = f" (step {step // lanes + time + 1} of that copy)" if lanes > 1 else ""
+    return f"at step {step + time * lanes + lane + 1}{own}"

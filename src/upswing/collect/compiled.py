@@ -1,0 +1,84 @@
+"""The compiled collector: one scan over a JAX env."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from upswing.collect.collector import Collected, CollectorState, at_step
+from upswing.core.clock import Clock
+from upswing.core.programs import Program, as_key
+from upswing.core.rollout import Rollout
+from upswing.envs.contract import Fault, InfoTotals, find_fault
+from upswing.envs.jax_env import CompiledEnv, EnvState
+from upswing.envs.source import Source
+from upswing.networks.policy import Policy
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def reset_envs(env: CompiledEnv, lanes: int, key: Any) -> EnvState:
+    return jax.vmap(env.reset)(jax.random.split(as_key(key), lanes))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def scan_envs(env: CompiledEnv, steps: int, policy: Policy, state: EnvState, key: Any) -> tuple[EnvState, Rollout, Any]:
+    lanes = len(state.elapsed)
+    noise_key, step_key, reset_key = jax.random.split(as_key(key), 3)
+
+    def advance(state: EnvState, drawn: Any) -> tuple[EnvState, Any]:
+        noise, step_keys, reset_keys = drawn
+        action = policy.distribution(state.observation).sample(noise)
+        moved, outcome = jax.vmap(env.step)(step_keys, state, policy.to_env(action))
+        done = outcome.terminated | outcome.truncated
+
+        def restart() -> EnvState:
+            choose = jax.vmap(lambda ended, new, old: jax.tree.map(functools.partial(jnp.where, ended), new, old))
+            return choose(done, jax.vmap(env.reset)(reset_keys), moved)
+
+        following = jax.lax.cond(jnp.any(done), restart, lambda: moved)
+        return following, (state.observation, action, outcome, moved.observation)
+
+    shape = (steps, lanes)
+    drawn = policy.noise(noise_key, shape), jax.random.split(step_key, shape), jax.random.split(reset_key, shape)
+    state, (observation, action, outcome, final) = jax.lax.scan(advance, state, drawn)
+    # One large product afterwards costs less than storing the distribution at every step.
+    distribution = jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), policy.distribution(observation))
+    reward, terminated, truncated, info = outcome
+    valid = jnp.ones(shape, bool)
+    return state, Rollout(observation, action, distribution, reward, terminated, truncated, final, valid), info
+
+
+class CompiledCollector:
+    def __init__(self, source: Source, lanes: int, steps: int, clock: Clock) -> None:
+        self.source, self.clock = source, clock
+        self._reset = Program(reset_envs, clock, source.compiled, lanes)
+        self.scan = Program(scan_envs, clock, source.compiled, steps)
+
+    def start(self, key: np.ndarray) -> CollectorState:
+        return CollectorState(self._reset(key))
+
+    def restore(self, state: CollectorState) -> bool:
+        return True
+
+    def collect(self, policy: Policy, state: CollectorState, key: np.ndarray, step: int) -> Collected:
+        # Acting is fused with the env's step, so its time cannot be told apart.
+        with self.clock.measure("env"):
+            return self.inspect(*self.scan(policy, state.arrays, key), step)
+
+    def inspect(self, arrays: EnvState, rollout: Rollout, info: dict[str, Any], step: int) -> Collected:
+        """Check what a scan gave, and total its `info`."""
+        reward = np.asarray(rollout.reward)
+        layout = self.source.layouts.observation
+        if fault := find_fault(layout, reward, rollout.observation, rollout.final_observation):
+            (time, lane), problem = fault
+            raise Fault(problem, lane).at(self.source.name, at_step(step, time, lane, reward.shape[1]))
+        totals = InfoTotals()
+        for name, values in info.items():
+            done = np.asarray(rollout.terminated) | np.asarray(rollout.truncated)
+            totals.add_batch(name, np.asarray(values), np.asarray(rollout.valid), done)
+        return Collected(CollectorState(arrays), rollout, totals.means())
+
+    def close(self) -> None:
+        """A compiled env holds nothing."""

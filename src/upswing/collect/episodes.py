@@ -1,0 +1,34 @@
+"""The raw returns and the lengths of the episodes that pass through rollouts."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from upswing.core.rollout import Rollout
+
+
+class Episodes(NamedTuple):
+    returns: np.ndarray
+    lengths: np.ndarray
+
+    @classmethod
+    def begin(cls, lanes: int) -> "Episodes":
+        return cls(np.zeros(lanes), np.zeros(lanes))
+
+
+def follow_episodes(running: Episodes, rollout: Rollout) -> tuple[Episodes, Episodes]:
+    """From each lane's episode so far, the episodes that the rollout finishes and those that it leaves running."""
+    valid = np.asarray(rollout.valid)
+    done = (np.asarray(rollout.terminated) | np.asarray(rollout.truncated)) & valid
+    ended = done.sum(axis=0)
+    last = np.cumsum(ended + 1) - 1
+    first = last - ended
+    episode = first + np.cumsum(done, axis=0) - done
+
+    def totals(values: np.ndarray, so_far: np.ndarray) -> np.ndarray:
+        sums = np.bincount(episode.ravel(), values.ravel(), minlength=last[-1] + 1)
+        sums[first] += so_far
+        return sums
+
+    returns, lengths = totals(np.where(valid, rollout.reward, 0), running.returns), totals(valid, running.lengths)
+    return Episodes(np.delete(returns, last), np.delete(lengths, last)), Episodes(returns[last], lengths[last])

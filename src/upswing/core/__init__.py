@@ -1,0 +1,1 @@
+"""Spaces, the rollout, errors and other things that every layer shares."""

@@ -1,0 +1,36 @@
+"""Where a run's time goes."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+PARTS = ("env", "acting", "learning", "evaluating", "compiling")
+
+
+class Clock:
+    """Seconds spent in each part of the work. Time in a nested part counts for that part alone."""
+
+    def __init__(self) -> None:
+        self._started = time.perf_counter()
+        self._parts = dict.fromkeys(PARTS, 0.0)
+
+    def carry_on(self, earlier: dict[str, float]) -> None:
+        """Add the split of a run's earlier sittings."""
+        self._started -= earlier["total"]
+        for part in PARTS:
+            self.add(part, earlier[part])
+
+    def add(self, part: str, seconds: float) -> None:
+        self._parts[part] += seconds
+
+    @contextlib.contextmanager
+    def measure(self, part: str) -> Iterator[None]:
+        before = self.split()["other"]
+        try:
+            yield
+        finally:
+            self.add(part, self.split()["other"] - before)
+
+    def split(self) -> dict[str, float]:
+        total = time.perf_counter() - self._started
+        return {**self._parts, "other": total - sum(self._parts.values()), "total": total}

@@ -1,0 +1,95 @@
+"""The user's code by name: `package.module:Name` and `file.py:Name`."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from upswing.core.errors import SettingError, describe_exception, nearest
+
+_FILE_MODULE_PREFIX = "_upswing_file_"
+_UNNAMED_PREFIX = "<python object "
+
+
+def is_reference(text: str) -> bool:
+    location, _, name = text.rpartition(":")
+    return bool(location) and all(part.isidentifier() for part in name.split("."))
+
+
+def anchor(value: Any, folder: Path = Path()) -> Any:
+    """Make a `file.py:Name` absolute, looking in `folder` first. Anything else is returned as it is."""
+    if not (isinstance(value, str) and is_reference(value)):
+        return value
+    location, _, name = value.rpartition(":")
+    if not location.endswith(".py"):
+        return value
+    path = Path(location).expanduser()
+    return f"{(folder / path if (folder / path).exists() else path).resolve()}:{name}"
+
+
+def load(value: Any) -> Any:
+    """The object that a reference names. An object that is not a string is returned as it is."""
+    if not isinstance(value, str):
+        return value
+    if not is_reference(value):
+        raise SettingError(f"'{value}' does not name any code. Write file.py:Name or package.module:Name.")
+    location, _, name = value.rpartition(":")
+    found: Any = import_location(location)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = [option for option in dir(found) if not option.startswith("_")]
+            raise SettingError(f"{location} has no '{name}'. {nearest(part, public)}")
+        found = getattr(found, part)
+    return found
+
+
+def import_location(location: str) -> ModuleType:
+    path = Path(location).expanduser().resolve() if location.endswith(".py") else None
+    if path and not path.is_file():
+        raise SettingError(f"There is no file {path}.")
+    try:
+        return _import_file(path, path.stat().st_mtime_ns) if path else importlib.import_module(location)
+    except Exception as error:
+        raise SettingError(f"Importing {location} failed with {describe_exception(error)}") from error
+
+
+def name_of(value: Any) -> str:
+    """The reference that loads `value` in another process, or a placeholder where there is none."""
+    if isinstance(value, str):
+        return value
+    name = getattr(value, "__qualname__", type(value).__qualname__)
+    module = sys.modules.get(getattr(value, "__module__", ""))
+    # Importing a script again would run it again, so nothing in __main__ has a name.
+    if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not value:
+        return f"{_UNNAMED_PREFIX}{name.rpartition('.')[2]}>"
+    return f"{module.__file__ if module.__name__.startswith(_FILE_MODULE_PREFIX) else module.__name__}:{name}"
+
+
+def is_placeholder(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(_UNNAMED_PREFIX)
+
+
+def short_name(value: Any) -> str:
+    """A name for messages and folders."""
+    return name_of(value).removeprefix(_UNNAMED_PREFIX).removesuffix(">").rpartition(":")[2]
+
+
+@functools.cache
+def _import_file(path: Path, modified: int) -> ModuleType:
+    """Import a file once per version of it. As with `python file.py`, it can import its neighbours."""
+    name = _FILE_MODULE_PREFIX + hashlib.sha256(bytes(path)).hexdigest()[:16]
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    spec.loader.exec_module(module)
+    # No other process can import this name, so a worker must be sent the code itself.
+    cloudpickle.register_pickle_by_value(module)
+    return module

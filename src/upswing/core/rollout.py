@@ -1,0 +1,31 @@
+"""The one form in which experience passes from a collector to an algorithm."""
+
+from typing import Any, NamedTuple
+
+from upswing.core.spaces import Arrays
+
+
+class Rollout(NamedTuple):
+    """Arrays whose first two axes are [time, lane]. A lane is one agent in one env."""
+
+    observation: Arrays
+    """Raw, as the env gave it."""
+    action: tuple[Any, ...]
+    """The raw sample of each part of the distribution, before squashing, rescaling and clipping."""
+    distribution: Any
+    """The distribution that the action was drawn from."""
+    reward: Any
+    terminated: Any
+    truncated: Any
+    final_observation: Arrays
+    """What the action led to. At an episode's end it is the last observation, not the next episode's first."""
+    valid: Any
+    """False on a filler row, which enters no loss, statistic or step count."""
+    action_mask: Any = None
+    final_action_mask: Any = None
+    initial_memory: Any = None
+    """[lane, ...]: a recurrent policy's state before the first row."""
+
+    @property
+    def done(self) -> Any:
+        return self.terminated | self.truncated

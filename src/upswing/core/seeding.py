@@ -1,0 +1,24 @@
+"""Independent random streams, all derived from a run's seed and so never stored."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Stream(IntEnum):
+    NETWORKS = 0
+    RESET = 1
+    COLLECT = 2
+    LEARN = 3
+    EVALUATE = 4
+    SCORE = 5
+
+
+def stream_key(seed: int, stream: Stream, index: int = 0) -> np.ndarray:
+    """The data of a JAX key. Hashing, unlike `seed + index`, shares nothing between neighbouring seeds."""
+    return np.random.SeedSequence(seed, spawn_key=(stream, index)).generate_state(2)
+
+
+def env_seeds(key: np.ndarray, count: int) -> list[int]:
+    """Seeds for `count` host envs or episodes. They fit an int32, which many simulators require."""
+    return (np.random.SeedSequence(key).generate_state(count) >> 1).tolist()

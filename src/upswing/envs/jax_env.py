@@ -1,0 +1,102 @@
+"""A JAX env in the form that the compiled collector scans."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from upswing.core.errors import EnvError
+from upswing.core.spaces import Arrays
+from upswing.envs.contract import Fault, Layouts
+
+
+class EnvState(NamedTuple):
+    inner: Any
+    elapsed: Array
+    observation: Arrays
+
+
+class Outcome(NamedTuple):
+    reward: Array
+    terminated: Array
+    truncated: Array
+    info: dict[str, Array]
+
+
+class CompiledEnv:
+    """One lane of a user's `reset` and `step`, with named arrays in and out, fixed dtypes and a time limit."""
+
+    def __init__(self, env: Any, layouts: Layouts, time_limit: int | None) -> None:
+        self.env, self.layouts, self.time_limit = env, layouts, time_limit
+        key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+        action = {leaf.name: jax.ShapeDtypeStruct(leaf.shape, jnp.int32) for leaf in layouts.action.leaves}
+        # A state often starts as the integer 0 and goes on as a float, so its dtypes are those after some steps.
+        first = jax.eval_shape(self._reset, key)
+        self.state_shapes = jax.eval_shape(
+            lambda k, s, a: self._step(k, self._step(k, s, a)[0], a)[0], key, first, action
+        )
+        start, later = (jax.tree.map(lambda array: array.shape, state.inner) for state in (first, self.state_shapes))
+        if jax.tree.structure(first) != jax.tree.structure(self.state_shapes) or _shapes(first) != _shapes(
+            self.state_shapes
+        ):
+            raise Fault(f"reset() and step() give states of different forms: {start} and {later}")
+
+    def reset(self, key: PRNGKeyArray) -> EnvState:
+        return self._settle(self._reset(key))
+
+    def step(self, key: PRNGKeyArray, state: EnvState, action: Arrays) -> tuple[EnvState, Outcome]:
+        state, outcome = self._step(key, state, action)
+        return self._settle(state), outcome
+
+    def _settle(self, state: EnvState) -> EnvState:
+        def cast(array: Any, like: Any) -> Array:
+            return array if jnp.issubdtype(like.dtype, jax.dtypes.prng_key) else jnp.asarray(array, like.dtype)
+
+        return jax.tree.map(cast, state, self.state_shapes)
+
+    def _reset(self, key: PRNGKeyArray) -> EnvState:
+        try:
+            result = self.env.reset(key)
+            if not (isinstance(result, tuple) and len(result) == 2):
+                raise EnvError("a JAX env's result must be (state, observation)")
+            return EnvState(result[0], jnp.int32(0), self._read(result[1]))
+        except Exception as error:
+            raise Fault.of(error, "reset") from error
+
+    def _step(self, key: PRNGKeyArray, state: EnvState, action: Arrays) -> tuple[EnvState, Outcome]:
+        layout = self.layouts.action
+        typed = {x.name: action[x.name].astype(jax.dtypes.canonicalize_dtype(x.dtype)) for x in layout.leaves}
+        try:
+            result = self.env.step(key, state.inner, layout.join(typed))
+            if not (isinstance(result, tuple) and len(result) in (5, 6)):
+                raise EnvError("a JAX env's result must be (state, observation, reward, terminated, truncated)")
+            observation = self._read(result[1])
+            reward = _shaped(result[2], (), "reward").astype(jnp.float32)
+            terminated = _shaped(result[3], (), "terminated").astype(bool)
+            truncated = _shaped(result[4], (), "truncated").astype(bool)
+        except Exception as error:
+            raise Fault.of(error, "step") from error
+        if self.time_limit is not None:
+            truncated |= state.elapsed + 1 >= self.time_limit
+        fields = result[5].items() if len(result) == 6 and isinstance(result[5], Mapping) else ()
+        numbers = {str(k): jnp.asarray(v, jnp.float32) for k, v in fields if jnp.isscalar(v) and not isinstance(v, str)}
+        return EnvState(result[0], state.elapsed + 1, observation), Outcome(reward, terminated, truncated, numbers)
+
+    def _read(self, observation: Any) -> Arrays:
+        return {
+            leaf.name: _shaped(leaf.find(observation), leaf.shape, leaf.name).astype(leaf.working_dtype)
+            for leaf in self.layouts.observation.leaves
+        }
+
+
+def _shapes(tree: Any) -> list[tuple[int, ...]]:
+    return [array.shape for array in jax.tree.leaves(tree)]
+
+
+def _shaped(value: Any, shape: tuple[int, ...], name: str) -> Array:
+    array = jnp.asarray(value)
+    if array.shape != shape and not (array.size == 1 and set(shape) <= {1}):
+        raise EnvError(f"'{name}' has shape {array.shape}, but must have shape {shape}")
+    return array.reshape(shape)

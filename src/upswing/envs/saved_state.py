@@ -1,0 +1,80 @@
+"""A host env's state as text, through the `get_state` and `set_state` that its author wrote.
+
+Pickle is no substitute: a pickled MuJoCo env comes back without its physics, and says nothing.
+"""
+
+import base64
+import json
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+
+from upswing.core.errors import EnvError
+
+_STATELESS_WRAPPERS = (OrderEnforcing, PassiveEnvChecker)
+
+
+def can_save(env: Any) -> bool:
+    """Whether the env and every wrapper around it can be put back exactly."""
+    return all(type(layer) in (TimeLimit, *_STATELESS_WRAPPERS) or _has_state(layer) for layer in _layers(env))
+
+
+def save_state(env: Any) -> str:
+    layers = _layers(env)
+    generator = getattr(layers[-1], "_np_random", None)
+    state = {
+        "layers": [layer.get_state() for layer in layers if _has_state(layer)],
+        "elapsed": [layer._elapsed_steps for layer in layers if type(layer) is TimeLimit],
+        "random": None if generator is None else generator.bit_generator.state,
+    }
+    return json.dumps(_encode(state))
+
+
+def restore_state(env: Any, text: str) -> None:
+    """Put back a state from `save_state`, in an env that has been reset."""
+    layers, state = _layers(env), _decode(json.loads(text))
+    for layer, own in zip([layer for layer in layers if _has_state(layer)], state["layers"], strict=True):
+        layer.set_state(own)
+    for layer, elapsed in zip([layer for layer in layers if type(layer) is TimeLimit], state["elapsed"], strict=True):
+        layer._elapsed_steps = elapsed
+    if state["random"] is not None:
+        layers[-1].np_random.bit_generator.state = state["random"]
+
+
+def _layers(env: Any) -> list[Any]:
+    return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+
+
+def _has_state(layer: Any) -> bool:
+    return hasattr(type(layer), "get_state") and hasattr(type(layer), "set_state")
+
+
+def _encode(value: Any) -> Any:
+    """JSON in which every container is a list that starts with its kind, so that types come back as they were."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiubcU":
+        kind = "array" if isinstance(value, np.ndarray) else "scalar"
+        return [kind, value.dtype.str, value.shape, base64.b64encode(value.tobytes()).decode()]
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) is dict:
+        return ["dict", *([_encode(key), _encode(item)] for key, item in value.items())]
+    if type(value) in (list, tuple):
+        return [type(value).__name__, *map(_encode, value)]
+    raise EnvError(
+        f"the state holds a {type(value).__name__}. Use numbers, strings, NumPy arrays, lists, tuples and dicts."
+    )
+
+
+def _decode(value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    kind, *items = value
+    if kind == "dict":
+        return {_decode(key): _decode(item) for key, item in items}
+    if kind in ("list", "tuple"):
+        return (list if kind == "list" else tuple)(map(_decode, items))
+    dtype, shape, data = items
+    array = np.frombuffer(base64.b64decode(data), dtype).reshape(shape).copy()
+    return array if kind == "array" else array[()]

@@ -1,0 +1,168 @@
+"""Every way to name an env, resolved into one of three kinds: compiled, host or vector."""
+
+import functools
+import inspect
+import os
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from upswing.core import references
+from upswing.core.errors import EnvError, SettingError
+from upswing.core.spaces import Layout
+from upswing.envs.classic import BUILT_IN
+from upswing.envs.contract import Layouts, Pool, blaming
+from upswing.envs.gymnax_env import GymnaxEnv, is_gymnax
+from upswing.envs.jax_env import CompiledEnv
+from upswing.envs.local_pool import LocalPool, close_env
+from upswing.envs.maker import Maker, find_spec, with_time_limit
+from upswing.envs.vector_pool import VectorPool, is_envpool, lanes_of
+from upswing.envs.worker_pool import WorkerPool
+from upswing.settings.run import EnvSettings
+
+# Workers pay for their messages once a step of all envs takes about this long.
+_WORKER_THRESHOLD_SECONDS = 1e-3
+
+
+@dataclass
+class Source:
+    name: str
+    kind: Literal["compiled", "host", "vector"]
+    env: Any
+    """One env of this kind. Where there is a `maker`, it is only a specimen, and is ours to close."""
+    maker: Maker | None
+    settings: EnvSettings
+    time_limit: int | None
+    step_seconds: float = 0.0
+    """How long one step took in the checks at the start."""
+    _closed: bool = False
+
+    def space(self, role: str) -> Any:
+        unbatched = self.kind == "vector" and not is_envpool(self.env)
+        space = getattr(self.env, f"single_{role}_space" if unbatched else f"{role}_space", None)
+        if space is None:
+            raise EnvError(f"{self.name} has no {role}_space. Set it to a Gymnasium space.")
+        return space
+
+    @functools.cached_property
+    def policy_layout(self) -> Layout:
+        """The part of the observation that the policy sees."""
+        space, keys, hidden = self.space("observation"), self.settings.observation_keys, self.settings.critic_keys
+        layout = Layout.of(space, "observation", keys)
+        layout = layout.without(Layout.of(space, "observation", hidden)) if hidden else layout
+        if not layout.leaves:
+            raise SettingError("critic_keys leaves the policy nothing to see. Name only what it must not see.")
+        return layout
+
+    @functools.cached_property
+    def layouts(self) -> Layouts:
+        keys = self.settings.observation_keys and self.settings.observation_keys + self.settings.critic_keys
+        return Layouts(
+            Layout.of(self.space("observation"), "observation", keys), Layout.of(self.space("action"), "action")
+        )
+
+    @functools.cached_property
+    def compiled(self) -> CompiledEnv:
+        with blaming(self.name, "while being traced"):
+            if type(self.env) in BUILT_IN.values():
+                return _compile_built_in(type(self.env), self.layouts, self.time_limit)
+            return CompiledEnv(self.env, self.layouts, self.time_limit)
+
+    @property
+    def fixed_lanes(self) -> int | None:
+        """The number of envs, where it is not ours to choose."""
+        if self.kind == "vector":
+            return lanes_of(self.env)
+        return 1 if self.kind == "host" and self.maker is None else None
+
+    def open_pool(self, lanes: int) -> Pool:
+        if self.kind == "vector":
+            return VectorPool(self.env, self.layouts)
+        if self.maker is None:
+            return LocalPool([self.env], self.layouts, owned=False)
+        self.close()
+        if workers := self._choose_workers(lanes):
+            with blaming(self.name, "at the start"):
+                return WorkerPool(self.maker, lanes, self.layouts, workers, self.settings.worker_timeout)
+        return LocalPool([self.maker.make() for _ in range(lanes)], self.layouts)
+
+    def close(self) -> None:
+        if self.maker is not None and self.kind != "compiled" and not self._closed:
+            self._closed = True
+            close_env(self.env)
+
+    def _choose_workers(self, lanes: int) -> int:
+        if self.settings.workers and os.name != "posix":
+            raise SettingError("Worker processes need Linux or macOS. Use workers=0.")
+        if self.settings.workers is not None:
+            return self.settings.workers
+        workers = min(available_cores(), lanes)
+        worthwhile = workers > 1 and self.step_seconds * lanes > _WORKER_THRESHOLD_SECONDS
+        assert self.maker
+        return workers if worthwhile and os.name == "posix" and self.maker.can_travel() else 0
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def open_source(env: Any, settings: EnvSettings, render_mode: str | None = None) -> Source:
+    name, limit, maker = references.short_name(env), settings.max_episode_steps, None
+    if isinstance(env, EnvSpec) or (isinstance(env, str) and not references.is_reference(env)):
+        spec = find_spec(env) if isinstance(env, str) else env
+        name, limit = spec.id, limit or spec.max_episode_steps
+        is_classic = spec.id in BUILT_IN and "gymnasium.envs.classic_control" in str(spec.entry_point)
+        if is_classic and settings.backend == "auto" and not settings.env_kwargs:
+            return Source(name, "compiled", BUILT_IN[spec.id](), None, settings, limit)
+        maker = Maker(name, spec, settings.env_kwargs, limit)
+    elif _is_recipe(references.load(env)):
+        maker = Maker(name, references.anchor(env), settings.env_kwargs, limit)
+    elif settings.env_kwargs:
+        raise SettingError(f"env_kwargs needs an id, a class or a factory, but {name} is already made.")
+    if maker and render_mode:
+        maker = maker.rendering(render_mode)
+    made = maker.construct() if maker else references.load(env)
+    made = GymnaxEnv(made) if is_gymnax(made) else made
+    kind = _kind_of(made, name)
+    if kind == "vector" and settings.max_episode_steps:
+        raise SettingError("max_episode_steps cannot reach inside a vector env. Give its envs a TimeLimit instead.")
+    if kind == "host":
+        if maker:
+            maker.claim(made)
+        if not (maker and isinstance(maker.recipe, EnvSpec)):
+            made = with_time_limit(made, limit)
+    return Source(name, kind, made, maker, settings, limit or _declared_limit(made))
+
+
+@functools.cache
+def _compile_built_in(task: type, layouts: Layouts, time_limit: int | None) -> CompiledEnv:
+    """One object per task, so that a second run in this process traces nothing again."""
+    return CompiledEnv(task(), layouts, time_limit)
+
+
+def _is_recipe(candidate: Any) -> bool:
+    return isinstance(candidate, type) or (callable(candidate) and not hasattr(candidate, "step"))
+
+
+def _kind_of(env: Any, name: str) -> Literal["compiled", "host", "vector"]:
+    if hasattr(env, "possible_agents"):
+        raise EnvError(f"{name} is a PettingZoo env. Several agents are not supported.")
+    if isinstance(env, gymnasium.vector.VectorEnv) or is_envpool(env):
+        return "vector"
+    if hasattr(env, "step_async"):
+        raise EnvError(f"{name} is not a Gymnasium vector env. Pass the class or factory of one env instead.")
+    if not (callable(getattr(env, "reset", None)) and callable(getattr(env, "step", None))):
+        raise EnvError(f"{name} is not an env: it gives a {type(env).__name__}, which has no reset and step methods.")
+    if isinstance(env, gymnasium.Env):
+        return "host"
+    return "compiled" if len(inspect.signature(env.step).parameters) >= 3 else "host"
+
+
+def _declared_limit(env: Any) -> int | None:
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, gymnasium.wrappers.TimeLimit):
+            return env._max_episode_steps
+        env = env.env
+    return None

@@ -1,0 +1,96 @@
+"""A Gymnasium vector env in any autoreset mode, or an EnvPool pool."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from upswing.core.errors import EnvError
+from upswing.core.spaces import Arrays
+from upswing.envs.contract import Fault, InfoTotals, Layouts, Transition, unpack_reset, unpack_step
+
+
+def is_envpool(env: Any) -> bool:
+    return all(hasattr(env, name) for name in ("send", "recv", "config"))
+
+
+def lanes_of(env: Any) -> int:
+    if not is_envpool(env):
+        return env.num_envs
+    if env.config["batch_size"] not in (0, env.config["num_envs"]):
+        raise EnvError("An asynchronous EnvPool pool is not supported. Make it with batch_size equal to num_envs.")
+    return env.config["num_envs"]
+
+
+def autoreset_mode(env: Any) -> AutoresetMode:
+    """The attribute is asked first, because older versions share one metadata dict between instances."""
+    if is_envpool(env):
+        return AutoresetMode.NEXT_STEP
+    declared = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    return AutoresetMode(declared or AutoresetMode.NEXT_STEP)
+
+
+class VectorPool:
+    def __init__(self, env: Any, layouts: Layouts) -> None:
+        self.env, self.layouts = env, layouts
+        self.lanes, self.mode = lanes_of(env), autoreset_mode(env)
+        self._restarting = np.zeros(self.lanes, bool)
+        self._info = InfoTotals()
+
+    def reset(self, seeds: list[int]) -> Arrays:
+        self._restarting = np.zeros(self.lanes, bool)
+        if is_envpool(self.env):
+            return self._reset()
+        # Given one seed these two count up from it, and other vector envs take nothing but one seed.
+        return self._reset(seed=seeds if isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv) else seeds[0])
+
+    def step(self, actions: Arrays, active: np.ndarray | None = None) -> Transition:
+        layout = self.layouts.observation
+        try:
+            raw, reward, terminated, truncated, info = unpack_step(self.env.step(self.layouts.action.join(actions)))
+            observation, final = layout.split(raw, self.lanes), layout.split(raw, self.lanes)
+            valid = ~self._restarting
+            reward = np.where(valid, np.asarray(reward, float).reshape(self.lanes), 0)
+            terminated, truncated = (valid & np.asarray(x, bool).reshape(self.lanes) for x in (terminated, truncated))
+            done = terminated | truncated
+            if self.mode == AutoresetMode.SAME_STEP:
+                for lane in np.flatnonzero(done).tolist():
+                    layout.write(info["final_obs"][lane], final, lane)
+        except Exception as error:
+            raise Fault.of(error, "step") from error
+        if self.mode == AutoresetMode.SAME_STEP:
+            self._count_info(info, ~done, done)
+            self._count_info(info.get("final_info", {}), done, done)
+        else:
+            self._count_info(info, valid, done)
+        if self.mode == AutoresetMode.NEXT_STEP:
+            self._restarting = done
+        elif self.mode == AutoresetMode.DISABLED and done.any():
+            for name, fresh in self._reset(options={"reset_mask": done.copy()}).items():
+                observation[name][done] = fresh[done]
+        return Transition(observation, final, reward, terminated, truncated, valid)
+
+    def take_info(self) -> InfoTotals:
+        info, self._info = self._info, InfoTotals()
+        return info
+
+    def save(self) -> None:
+        return None
+
+    def restore(self, states: list[str]) -> None:
+        raise Fault("a vector env cannot take the state that this run saved. Resume with the env that it began with.")
+
+    def close(self) -> None:
+        """The env belongs to whoever made it."""
+
+    def _reset(self, **arguments: Any) -> Arrays:
+        try:
+            return self.layouts.observation.split(unpack_reset(self.env.reset(**arguments)), self.lanes)
+        except Exception as error:
+            raise Fault.of(error, "reset") from error
+
+    def _count_info(self, info: dict[Any, Any], rows: np.ndarray, done: np.ndarray) -> None:
+        for key, values in info.items():
+            is_numeric = isinstance(values, np.ndarray) and values.shape == rows.shape and values.dtype.kind in "fiub"
+            if is_numeric and not str(key).startswith("_"):
+                self._info.add_batch(key, values, rows & info.get(f"_{key}", True), done)

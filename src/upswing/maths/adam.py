@@ -1,0 +1,41 @@
+"""Adam (Kingma and Ba 2015) on one flat vector, with the gradient's norm clipped first."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Scalar, ScalarLike
+
+Vector = Float[Array, " p"]
+
+_MEAN_DECAY, _SQUARE_DECAY = 0.9, 0.999
+
+
+class AdamState(NamedTuple):
+    mean: Vector
+    square: Vector
+    mean_bias: Scalar
+    """β₁ᵗ, kept as a product so that there is no counter to overflow."""
+    square_bias: Scalar
+
+    @classmethod
+    def start(cls, size: int) -> "AdamState":
+        return cls(jnp.zeros(size, jnp.float32), jnp.zeros(size, jnp.float32), jnp.float32(1), jnp.float32(1))
+
+
+def adam_step(
+    parameters: Vector,
+    gradient: Vector,
+    state: AdamState,
+    learning_rate: ScalarLike,
+    epsilon: ScalarLike,
+    max_norm: ScalarLike | None,
+) -> tuple[Vector, AdamState]:
+    """θ − α·m̂ / (√v̂ + ε), arranged so that each parameter costs one root and one division."""
+    if max_norm is not None:
+        gradient *= max_norm / jnp.maximum(jnp.sqrt(gradient @ gradient), max_norm)
+    mean = _MEAN_DECAY * state.mean + (1 - _MEAN_DECAY) * gradient
+    square = _SQUARE_DECAY * state.square + (1 - _SQUARE_DECAY) * gradient * gradient
+    mean_bias, square_bias = _MEAN_DECAY * state.mean_bias, _SQUARE_DECAY * state.square_bias
+    correction = jnp.sqrt(1 - square_bias)
+    step = (learning_rate * correction / (1 - mean_bias)) * mean / (jnp.sqrt(square) + epsilon * correction)
+    return parameters - step, AdamState(mean, square, mean_bias, square_bias)

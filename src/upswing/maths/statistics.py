@@ -1,0 +1,59 @@
+"""Statistics over the valid rows of a batch. A row's weight is 1 if it is valid and 0 if not."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Scalar
+
+
+def weighted_mean(values: Float[Array, " n"], weight: Float[Array, " n"]) -> Scalar:
+    return jnp.sum(values * weight) / jnp.maximum(jnp.sum(weight), 1)
+
+
+def weighted_variance(values: Float[Array, " n"], weight: Float[Array, " n"]) -> Scalar:
+    return weighted_mean(jnp.square(values - weighted_mean(values, weight)), weight)
+
+
+def standardise(values: Float[Array, " n"], weight: Float[Array, " n"]) -> Float[Array, " n"]:
+    """(x − mean) / deviation. The small term under the root keeps the gradient finite for equal values."""
+    return (values - weighted_mean(values, weight)) / jnp.sqrt(weighted_variance(values, weight) + 1e-16)
+
+
+def explained_variance(
+    prediction: Float[Array, " n"], target: Float[Array, " n"], weight: Float[Array, " n"]
+) -> Scalar:
+    """1 − Var(target − prediction) / Var(target), or NaN where the target is constant."""
+    variance = weighted_variance(target, weight)
+    return jnp.where(variance > 0, 1 - weighted_variance(target - prediction, weight) / variance, jnp.nan)
+
+
+class Moments(NamedTuple):
+    """The running mean and variance of each of d features."""
+
+    seen: Scalar
+    mean: Float[Array, " d"]
+    variance: Float[Array, " d"]
+
+    @classmethod
+    def empty(cls, size: int) -> "Moments":
+        return cls(*(np.zeros(shape, np.float32) for shape in ((), size, size)))  # type: ignore[arg-type]
+
+    def merge(self, values: Float[Array, "n d"], weight: Float[Array, " n"]) -> "Moments":
+        """The moments of everything seen so far together with `values` (Chan's pairwise update)."""
+        count = jnp.sum(weight)
+        # Measuring from one of the values keeps a large offset from eating float32's digits, and a constant exact.
+        origin = values[jnp.argmax(weight)]
+        shifted = jnp.where(weight[:, None] > 0, values - origin, 0)
+        shift = jnp.sum(shifted, axis=0) / jnp.maximum(count, 1)
+        variance = jnp.sum(jnp.square(shifted - shift) * weight[:, None], axis=0) / jnp.maximum(count, 1)
+        share = count / jnp.maximum(self.seen + count, 1)
+        gap = origin + shift - self.mean
+        pooled = (1 - share) * self.variance + share * variance + share * (1 - share) * gap * gap
+        return Moments(self.seen + count, self.mean + share * gap, pooled)
+
+    @property
+    def inverse_deviation(self) -> Float[Array, " d"]:
+        """1/σ with no added ε, so that any unit of measure works. A feature that never varied gets 0."""
+        varied = self.variance > 0
+        return jnp.where(varied, 1 / jnp.sqrt(jnp.where(varied, self.variance, 1.0)), 0.0)

@@ -1,0 +1,1 @@
+"""Encoders, heads, critics and the policy."""

@@ -1,0 +1,71 @@
+"""The policy and the critic together, as an algorithm sees them."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from upswing.core.spaces import Arrays, Layout
+from upswing.maths.distributions import Joint, RawAction
+from upswing.networks.critics import Critic, CriticDesign, create_critic
+from upswing.networks.encoder import Encoder
+from upswing.networks.layers import Builder
+from upswing.networks.policy import Policy
+
+
+class Inputs(NamedTuple):
+    """What the networks read of n states. Algorithms pass it along and never look inside."""
+
+    features: Float[Array, "n size"]
+    privileged: Float[Array, "n extra"] | None
+    mask: Any
+
+
+class Agent(eqx.Module):
+    policy: Policy
+    critic: Critic
+    privileged: Encoder | None
+    """Encodes the observation keys that only the critic sees."""
+    shared_trunk: bool = eqx.field(static=True)
+
+    @classmethod
+    def create(cls, policy: Policy, privileged: Layout, design: CriticDesign, builder: Builder) -> "Agent":
+        encoder = Encoder.create(privileged, policy.encoder.normalise) if privileged.leaves else None
+        critic = create_critic(policy, encoder.size if encoder else 0, design, builder)
+        return cls(policy, critic, encoder, design.shared_trunk)
+
+    def inputs(self, observation: Arrays, mask: Any = None) -> Inputs:
+        """Encode raw observations. All their leading axes become one."""
+        privileged = self.privileged(observation) if self.privileged else None
+        mask = None if mask is None else mask.reshape(-1, mask.shape[-1])
+        return Inputs(self.policy.encoder(observation), privileged, mask)
+
+    def distribution(self, inputs: Inputs) -> Joint:
+        return self.policy.distribution_from(self.policy.outputs(inputs.features), inputs.mask)
+
+    def probes(self, old: Joint, key: PRNGKeyArray) -> Any:
+        """What `state_value` needs to average a Q critic over the distribution `old`."""
+        return self.critic.probes(self.policy, old, key)
+
+    def state_value(self, inputs: Inputs, probes: Any) -> Float[Array, " n"]:
+        """V(s), or V̂(s) for a Q critic."""
+        return self.critic.state_value(self._critic_states(inputs), probes)
+
+    def prediction(self, inputs: Inputs, action: RawAction) -> Float[Array, " n"]:
+        """What is fitted to the return: V(s), or Q(s, a) for a Q critic."""
+        return self.critic.prediction(self._critic_states(inputs), self.policy.describe(action))
+
+    @property
+    def encoders(self) -> tuple[Any, Any]:
+        return self.policy.encoder, self.privileged
+
+    def with_encoders(self, encoder: Encoder, privileged: Encoder | None) -> "Agent":
+        return dataclasses.replace(
+            self, policy=dataclasses.replace(self.policy, encoder=encoder), privileged=privileged
+        )
+
+    def _critic_states(self, inputs: Inputs) -> Array:
+        states = self.policy.actor.body(inputs.features) if self.shared_trunk else inputs.features
+        return states if inputs.privileged is None else jnp.concatenate([states, inputs.privileged], axis=1)

@@ -1,0 +1,104 @@
+"""Critics. Each has a `prediction` that is fitted to returns, and a `state_value` that serves as the baseline.
+
+`probes` stand for the old policy in V̂(s) = E[Q(s, a)]. They are drawn once per rollout, one row per state.
+"""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from upswing.maths.distributions import Joint
+from upswing.networks.heads import ChoiceHead
+from upswing.networks.layers import Body, Builder, Dense
+from upswing.networks.policy import Policy
+
+States = Float[Array, "n size"]
+Values = Float[Array, " n"]
+
+
+class CriticDesign(NamedTuple):
+    """The critic that an algorithm asks for."""
+
+    action_values: bool = False
+    samples: int = 1
+    shared_trunk: bool = False
+
+
+class ValueCritic(eqx.Module):
+    """V(s)."""
+
+    body: Body
+    output: Dense
+
+    def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> None:
+        return None
+
+    def prediction(self, states: States, action: Array) -> Values:
+        return self.state_value(states, None)
+
+    def state_value(self, states: States, probes: None) -> Values:
+        return self.output(self.body(states))[:, 0]
+
+
+class ExactQCritic(eqx.Module):
+    """Q(s, ·) for one Discrete action, so V̂ = Σ π_old(a|s)·Q(s, a) exactly.
+
+    Q is a term common to all actions plus one of each action's own, so a rare action's value is not left behind.
+    """
+
+    body: Body
+    output: Dense
+
+    def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> Float[Array, "n actions"]:
+        return jnp.exp(old.parts[0].log_probs[:, 0])
+
+    def prediction(self, states: States, action: Float[Array, "n actions"]) -> Values:
+        return self.state_value(states, action)
+
+    def state_value(self, states: States, probes: Float[Array, "n actions"]) -> Values:
+        outputs = self.output(self.body(states))
+        return outputs[:, 0] + jnp.sum(probes * outputs[:, 1:], axis=1)
+
+
+class SampledQCritic(eqx.Module):
+    """Q(s, a) for any action space, with V̂ the mean over N actions of the old policy."""
+
+    body: Body
+    output: Dense
+    samples: int = eqx.field(static=True)
+
+    def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> Float[Array, "n samples described"]:
+        noise = policy.noise(key, (self.samples, len(jax.tree.leaves(old)[0])), antithetic=True)
+        return jax.vmap(lambda one: policy.describe(old.sample(one)), out_axes=1)(noise)
+
+    def prediction(self, states: States, action: Float[Array, "n described"]) -> Values:
+        return self.output(self.body(jnp.concatenate([states, action], axis=1)))[:, 0]
+
+    def state_value(self, states: States, probes: Float[Array, "n samples described"]) -> Values:
+        count, samples, size = probes.shape
+        values = self.prediction(jnp.repeat(states, samples, axis=0), probes.reshape(-1, size))
+        return jnp.mean(values.reshape(count, samples), axis=1)
+
+
+Critic = Any
+"""One of the three critics above."""
+
+
+def create_critic(policy: Policy, privileged_size: int, design: CriticDesign, builder: Builder) -> Critic:
+    first = policy.heads[0]
+    exact = design.action_values and isinstance(first, ChoiceHead) and len(first.choices) == 1
+    sampled = design.action_values and not exact
+    extra = privileged_size + (sum(head.described_size for head in policy.heads) if sampled else 0)
+    if design.shared_trunk:
+        # Inputs that join after the trunk need a hidden layer of their own to interact with the state.
+        width = policy.actor.body.width
+        body: Body = builder.mlp(width + extra, [width] if extra else [])
+    else:
+        body = builder.body(policy.encoder.size + extra)
+    output = builder.dense(body.width, 1 + first.outputs if exact else 1, gain=0)
+    if sampled:
+        return SampledQCritic(body, output, design.samples)
+    return ExactQCritic(body, output) if exact else ValueCritic(body, output)

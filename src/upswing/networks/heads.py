@@ -1,0 +1,136 @@
+"""From a network's outputs to a distribution, and from its samples to legal actions.
+
+An action space has up to two heads: one for all its Box leaves, and one for all its discrete leaves.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from upswing.core.errors import SettingError
+from upswing.core.spaces import Arrays, Layout, Leaf
+from upswing.maths.distributions import Beta, Categorical, Gaussian
+from upswing.networks.encoder import one_hot
+
+# Envs write "no bound" as the largest float or integer about as often as they write it as infinity.
+_UNBOUNDED_FLOAT, _UNBOUNDED_INTEGER = 1e30, 2**31 - 128
+
+
+class BoxHead:
+    """The env's action is `offset + scale·u`, clipped to its bounds, where u is the squashed sample."""
+
+    def __init__(self, leaves: list[Leaf], family: str, rescale: bool) -> None:
+        self.leaves, self.family = leaves, family
+        self.dimensions = self.described_size = sum(leaf.size for leaf in leaves)
+        self.outputs = self.dimensions * (2 if family == "beta" else 1)
+        low, high = (np.concatenate([getattr(leaf, side) for leaf in leaves]) for side in ("low", "high"))
+        whole = np.concatenate([np.full(leaf.size, np.dtype(leaf.dtype).kind != "f") for leaf in leaves])
+        limit = np.where(whole, _UNBOUNDED_INTEGER, _UNBOUNDED_FLOAT)
+        has_low, has_high = low > -limit, high < limit
+        low, high = np.maximum(low, -limit), np.minimum(high, limit)
+        self.bounded = has_low & has_high
+        if family == "beta" and not self.bounded.all():
+            raise SettingError("distribution 'beta' needs finite bounds on every Box action. Use 'gaussian'.")
+        self.low, self.high = _round_towards(low, high), _round_towards(high, low)
+        # An integer range is widened by a half at each end, so that rounding gives every value an equal share.
+        half_range = np.where(high > low, (high - low + whole) / 2, 1)
+        # A range that is open at one end is not rescaled, but moves so that the first samples can reach it.
+        centre = np.where(self.bounded, (low + high) / 2, np.clip(0, low, high))
+        rescale = rescale or family != "gaussian"
+        self.scale = np.where(self.bounded & rescale, half_range, 1).astype(np.float32)
+        self.offset = np.where(rescale, centre, 0).astype(np.float32)
+
+    def distribution(self, outputs: Array, log_std: Array, mask: Any) -> Gaussian | Beta:
+        if self.family == "beta":
+            concentration = 1 + jax.nn.softplus(outputs)
+            return Beta(concentration[:, : self.dimensions], concentration[:, self.dimensions :])
+        squashed = tuple(self.bounded.tolist()) if self.family == "squashed" else ()
+        return Gaussian(outputs, log_std + jnp.zeros_like(outputs), squashed)
+
+    def noise(self, key: PRNGKeyArray, shape: tuple[int, ...], antithetic: bool) -> Array:
+        if self.family == "beta":
+            return jax.random.bits(key, (*shape, 2), jnp.uint32)
+        if not antithetic:
+            return jax.random.normal(key, (*shape, self.dimensions), jnp.float32)
+        half = jax.random.normal(key, ((shape[0] + 1) // 2, *shape[1:], self.dimensions), jnp.float32)
+        return jnp.concatenate([half, -half])[: shape[0]]
+
+    def describe(self, raw: Array) -> Array:
+        """The action as a critic sees it: what the env got, in the policy's units."""
+        return jnp.clip(
+            self._squash(raw), (self.low - self.offset) / self.scale, (self.high - self.offset) / self.scale
+        )
+
+    def to_env(self, raw: Array) -> Arrays:
+        flat = jnp.clip(self.offset + self.scale * self._squash(raw), self.low, self.high)
+        arrays = _cut(flat, self.leaves)
+        whole = [leaf.name for leaf in self.leaves if np.dtype(leaf.dtype).kind != "f"]
+        return arrays | {name: jnp.round(arrays[name]).astype(jnp.int32) for name in whole}
+
+    def _squash(self, raw: Array) -> Array:
+        if self.family == "beta":
+            return 2 * raw - 1
+        return jnp.where(self.bounded, jnp.tanh(raw), raw) if self.family == "squashed" else raw
+
+
+class ChoiceHead:
+    """One categorical for each element of the discrete leaves, padded to the widest."""
+
+    def __init__(self, leaves: list[Leaf]) -> None:
+        self.leaves = leaves
+        self.choices = tuple(count for leaf in leaves for count in leaf.choices)
+        self.outputs = self.described_size = sum(self.choices)
+        self.start = np.concatenate([leaf.low for leaf in leaves]).astype(np.int32)
+        counts, options = np.array(self.choices)[:, None], np.arange(max(self.choices))
+        self.real = options < counts
+        self.source = np.where(self.real, np.cumsum(counts)[:, None] - counts + options, 0)
+
+    def distribution(self, outputs: Array, log_std: Array, mask: Any) -> Categorical:
+        allowed = None if self.real.all() else self.real
+        if mask is not None:
+            allowed = self.real & self._pad(mask)
+        return Categorical.from_logits(self._pad(outputs), allowed)
+
+    def noise(self, key: PRNGKeyArray, shape: tuple[int, ...], antithetic: bool) -> Array:
+        return jax.random.gumbel(key, (*shape, *self.real.shape), jnp.float32)
+
+    def describe(self, raw: Array) -> Array:
+        return one_hot(raw, self.choices)
+
+    def to_env(self, raw: Array) -> Arrays:
+        return _cut(raw + self.start, self.leaves)
+
+    def _pad(self, flat: Array) -> Array:
+        if not self.real.all():
+            flat = jnp.take(flat, self.source.reshape(-1), axis=1, mode="clip")
+        return flat.reshape(-1, *self.real.shape)
+
+
+Head = BoxHead | ChoiceHead
+
+
+@functools.cache
+def heads_of(layout: Layout, family: str, rescale: bool) -> tuple[Head, ...]:
+    boxes = [leaf for leaf in layout.leaves if not leaf.discrete]
+    discrete = [leaf for leaf in layout.leaves if leaf.discrete]
+    heads: list[Head] = [BoxHead(boxes, family, rescale)] if boxes else []
+    return (*heads, ChoiceHead(discrete)) if discrete else tuple(heads)
+
+
+def _cut(flat: Array, leaves: list[Leaf]) -> Arrays:
+    ends = np.cumsum([leaf.size for leaf in leaves]).tolist()
+    return {
+        leaf.name: flat[:, end - leaf.size : end].reshape(-1, *leaf.shape)
+        for leaf, end in zip(leaves, ends, strict=True)
+    }
+
+
+def _round_towards(bound: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """A float64 bound as the nearest float32 that is still inside the range."""
+    rounded = bound.astype(np.float32)
+    outside = (rounded - bound) * (other - bound) < 0
+    return np.where(outside, np.nextafter(rounded, other.astype(np.float32)), rounded)

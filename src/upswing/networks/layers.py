@@ -1,0 +1,92 @@
+"""Layers over a batch. They start from NumPy's random numbers, so that building one compiles nothing."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from upswing.core import references
+from upswing.core.errors import SettingError, describe_exception
+from upswing.settings.run import NetworkSettings
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": jnp.tanh, "relu": jax.nn.relu, "silu": jax.nn.silu}
+
+
+class Dense(eqx.Module):
+    weight: Float[Array, "inputs outputs"]
+    bias: Float[Array, " outputs"]
+
+    def __call__(self, x: Float[Array, "n inputs"]) -> Float[Array, "n outputs"]:
+        return x @ self.weight + self.bias
+
+
+class MLP(eqx.Module):
+    """Hidden layers, each followed by the activation."""
+
+    layers: tuple[Dense, ...]
+    activation: str = eqx.field(static=True)
+    width: int = eqx.field(static=True)
+
+    def __call__(self, x: Float[Array, "n inputs"]) -> Float[Array, "n width"]:
+        for layer in self.layers:
+            x = _ACTIVATIONS[self.activation](layer(x))
+        return x
+
+
+class UserNetwork(eqx.Module):
+    """A user's module, which maps one vector to another. Its other leaves are set aside, so `jax.jit` takes it."""
+
+    arrays: Any
+    rest: tuple[Any, Any] = eqx.field(static=True)
+    width: int = eqx.field(static=True)
+
+    def __call__(self, x: Float[Array, "n inputs"]) -> Float[Array, "n width"]:
+        leaves, structure = self.rest
+        return jax.vmap(eqx.combine(self.arrays, jax.tree.unflatten(structure, leaves)))(x)
+
+
+Body = MLP | UserNetwork
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Makes layers as the settings say. With no generator the weights are zeros, for a file to fill."""
+
+    settings: NetworkSettings
+    rng: np.random.Generator | None
+
+    def dense(self, inputs: int, outputs: int, gain: float) -> Dense:
+        weight, bias = np.zeros((inputs, outputs), np.float32), np.zeros(outputs, np.float32)
+        if self.rng is not None and self.settings.weight_init == "uniform":
+            weight[:], bias[:] = (self.rng.uniform(-1, 1, part.shape) / np.sqrt(inputs) for part in (weight, bias))
+        elif self.rng is not None and gain:
+            q, r = np.linalg.qr(self.rng.normal(size=(max(inputs, outputs), min(inputs, outputs))))
+            q *= gain * np.sign(np.diag(r))
+            weight[:] = q if inputs >= outputs else q.T
+        return Dense(weight, bias)  # type: ignore[arg-type]
+
+    def mlp(self, inputs: int, hidden_sizes: Sequence[int]) -> MLP:
+        sizes = [inputs, *hidden_sizes]
+        layers = tuple(self.dense(sizes[i], sizes[i + 1], np.sqrt(2)) for i in range(len(hidden_sizes)))
+        return MLP(layers, self.settings.activation, sizes[-1])
+
+    def body(self, inputs: int) -> Body:
+        if self.settings.network is None:
+            return self.mlp(inputs, self.settings.hidden_sizes)
+        make = references.load(self.settings.network)
+        try:
+            module = make(inputs, jax.random.key(0 if self.rng is None else self.rng.integers(2**31)))
+            (width,) = eqx.filter_eval_shape(lambda m, x: m(x), module, np.zeros(inputs, np.float32)).shape
+        except Exception as error:
+            raise SettingError(
+                "network(in_size, key) must give an Equinox module that maps one vector to another, but "
+                f"{references.short_name(self.settings.network)} failed with {describe_exception(error)}"
+            ) from error
+        arrays, rest = eqx.partition(module, eqx.is_array)
+        leaves, structure = jax.tree.flatten(rest)
+        return UserNetwork(arrays, (tuple(leaves), structure), width)

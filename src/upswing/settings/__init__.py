@@ -1,0 +1,1 @@
+"""Every setting with its default, range and help. Free of JAX, so that `--help` is quick."""

@@ -1,0 +1,145 @@
+"""Declaring a setting, and checking a value for it. Keywords, TOML values and flags all pass through here."""
+
+import dataclasses
+import functools
+import json
+import operator
+import os
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, Literal, get_args, get_origin
+
+from upswing.core.errors import SettingError, nearest
+from upswing.settings.schedule import Schedule
+
+Code = str | Callable[..., Any]
+"""A function or class, or its name as `file.py:Name` or `package.module:Name`."""
+
+_LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
+
+
+def setting(
+    default: Any, help: str, *, at_least: float | None = None, above: float | None = None, at_most: float | None = None
+) -> Any:
+    """A dataclass field with the text that `--help` shows and the range that is allowed."""
+    limits = {"at_least": at_least, "above": above, "at_most": at_most}
+    metadata = {"help": help, "limits": {name: limit for name, limit in limits.items() if limit is not None}}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    name: str
+    kind: Any
+    optional: bool
+    default: Any
+    help: str
+    limits: dict[str, float]
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return get_args(self.kind) if get_origin(self.kind) is Literal else ()
+
+    @property
+    def is_collection(self) -> bool:
+        return get_origin(self.kind) in (tuple, dict)
+
+    def parse(self, value: Any, schedules: bool = False) -> Any:
+        """`value` in this setting's own type, or a `SettingError`."""
+        if self.optional and (value is None or (isinstance(value, str) and value.lower() == "none")):
+            return None
+        try:
+            if schedules and self.kind is float and (isinstance(value, Schedule) or _is_text_with(value, ":")):
+                schedule = Schedule(str(value))
+                self._check_range(_convert(float, schedule.start), _convert(float, schedule.end))
+                return schedule
+            if self.choices and not (isinstance(value, str) and value in self.choices):
+                raise ValueError(f"it is one of {', '.join(self.choices)}. {nearest(str(value), self.choices)}")
+            parsed = _convert(self.kind, value)
+            self._check_range(*(parsed if isinstance(parsed, tuple) else (parsed,)))
+        except ValueError as error:
+            raise SettingError(f"{self.name} cannot be {value!r}: {error}") from None
+        return parsed
+
+    def _check_range(self, *numbers: Any) -> None:
+        if not all(_LIMITS[name](number, limit) for number in numbers for name, limit in self.limits.items()):
+            allowed = " and ".join(f"{name.replace('_', ' ')} {limit}" for name, limit in self.limits.items())
+            raise ValueError(f"it must be {allowed}")
+
+
+@functools.cache
+def settings_of(group: type) -> dict[str, Setting]:
+    """The settings that a dataclass declares, by name."""
+    hints = typing.get_type_hints(group)
+    found = {}
+    for field in dataclasses.fields(group):
+        kind = hints[field.name]
+        members = get_args(kind) if get_origin(kind) in (types.UnionType, typing.Union) else (kind,)
+        optional = type(None) in members
+        kind = functools.reduce(operator.or_, [member for member in members if member is not type(None)])
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        help, limits = field.metadata.get("help", ""), field.metadata.get("limits", {})
+        found[field.name] = Setting(field.name, kind, optional, default, help, limits)
+    return found
+
+
+def _is_text_with(value: Any, part: str) -> bool:
+    return isinstance(value, str) and part in value
+
+
+def _convert(kind: Any, value: Any) -> Any:
+    import pydantic
+
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if kind in (int, float) and isinstance(value, bool):
+        raise ValueError("it must be a number")
+    if kind is int and _is_text_with(str(value).lower(), "e"):
+        value = _convert(float, value)
+    if get_origin(kind) is tuple:
+        items = [value] if isinstance(value, str | int | float) else _convert(list, value)
+        parts = [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
+        parts = [part.strip() if isinstance(part, str) else part for part in parts]
+        return tuple(_convert(get_args(kind)[0], part) for part in parts if part != "")
+    if get_origin(kind) is dict and isinstance(value, str | list):
+        value = _parse_pairs([value] if isinstance(value, str) else value)
+    try:
+        return _validator(kind)(value)
+    except pydantic.ValidationError as error:
+        raise ValueError(error.errors()[0]["msg"].replace("Input should", "it must")) from None
+
+
+@functools.cache
+def _validator(kind: Any) -> Callable[[Any], Any]:
+    import pydantic
+
+    config = pydantic.ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
+    return pydantic.TypeAdapter(kind, config=config).validate_python
+
+
+def _parse_pairs(items: list[Any]) -> dict[str, Any]:
+    """A table from JSON objects and `name=value` items. A value that is not a literal is text."""
+    table: dict[str, Any] = {}
+    for item in map(str, items):
+        if item.lstrip().startswith("{"):
+            table |= json.loads(item)
+            continue
+        name, equals, text = item.partition("=")
+        if not equals or not name.strip().isidentifier():
+            raise ValueError("write name=value, or a JSON object")
+        table[name.strip()] = _literal(text)
+    return table
+
+
+def _literal(text: str) -> Any:
+    import ast
+
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError):
+            continue
+    return text

@@ -1,0 +1,66 @@
+"""The settings that do not depend on the algorithm."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from upswing.settings.fields import Code, setting
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """Run"""
+
+    steps: int = setting(100_000, "Env steps over all envs, rounded up to whole rollouts.", at_least=1)
+    seed: int = setting(0, "The seed of every random stream in the run.", at_least=0, at_most=2**63 - 1)
+    preset: bool = setting(True, "Use the env's tuned preset, where it has one.")
+    warm_start: str | None = setting(None, "A run folder or policy file whose networks this run starts from.")
+    target_return: float | None = setting(None, "Stop at the first evaluation whose mean return is at least this.")
+    time_budget: float | None = setting(None, "Stop after this many seconds of one train or resume call.", above=0)
+    eval_every: int | None = setting(
+        None, "Steps between evaluations; 0 for none. Left out: a tenth of steps, and at least 10000.", at_least=0
+    )
+    eval_episodes: int = setting(10, "Episodes in each evaluation during training.", at_least=1, at_most=10**6)
+    score_episodes: int = setting(20, "Fresh episodes that score the final policy.", at_least=0, at_most=10**6)
+    eval_max_steps: int = setting(
+        10_000, "Cut an evaluation episode here, if the env declares no time limit.", at_least=1, at_most=2**31 - 1
+    )
+    checkpoint_every: float = setting(30.0, "Seconds between checkpoints; 0 for one per rollout.", at_least=0)
+    report: bool = setting(True, "Write curve.png and report.html at the end.")
+    tensorboard: bool = setting(True, "Write TensorBoard events.")
+    compilation_cache: bool = setting(True, "Keep compiled programs in the user's cache folder.")
+
+
+@dataclass(frozen=True)
+class EnvSettings:
+    """Env"""
+
+    env_kwargs: dict[str, Any] = setting({}, "Arguments of the env's constructor, as name=value or a JSON object.")
+    backend: Literal["auto", "gymnasium"] = setting(
+        "auto", "auto compiles the built-in JAX version of an id; gymnasium always steps the real env."
+    )
+    max_episode_steps: int | None = setting(
+        None, "Truncate every episode after this many steps.", at_least=1, at_most=2**31 - 1
+    )
+    observation_keys: tuple[str, ...] = setting((), "The observation keys that the policy sees. Left out: all.")
+    critic_keys: tuple[str, ...] = setting((), "Observation keys that only the critic sees.")
+    workers: int | None = setting(
+        None, "Processes that step host envs; 0 steps them in this one. Left out: by the env's speed.", at_least=0
+    )
+    worker_timeout: float = setting(120.0, "Seconds after which a silent worker counts as stalled.", above=0)
+
+
+@dataclass(frozen=True)
+class NetworkSettings:
+    """Networks"""
+
+    hidden_sizes: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", at_least=1)
+    activation: Literal["tanh", "relu", "silu"] = setting("tanh", "The hidden layers' activation.")
+    weight_init: Literal["orthogonal", "uniform"] = setting(
+        "orthogonal", "orthogonal starts the policy's output at zero; uniform is PyTorch's default."
+    )
+    network: Code | None = setting(None, "Your own Equinox network, in place of the hidden layers.")
+    distribution: Literal["gaussian", "squashed", "beta"] = setting("gaussian", "The distribution of Box actions.")
+    initial_std: float = setting(1.0, "A Gaussian's first standard deviation, before rescaling.", above=0)
+    learn_std: bool = setting(True, "Learn that standard deviation.")
+    normalise_observations: bool = setting(True, "Give each Box feature zero mean and unit variance.")
+    rescale_actions: bool = setting(True, "Map the policy's [-1, 1] onto each finite action range.")

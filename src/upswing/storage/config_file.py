@@ -1,0 +1,68 @@
+"""Settings as a TOML file."""
+
+import ast
+import contextlib
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from upswing.core import references
+from upswing.core.errors import SettingError
+from upswing.settings.schedule import Schedule
+from upswing.storage.files import check_version, write_atomically
+
+FORMAT_VERSION = 1
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The file's settings, with the paths in them made absolute."""
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SettingError(f"Cannot read the config file {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise SettingError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise SettingError(
+            f"{path} is not valid TOML: {error}. Write one name = value per line, with text in straight quotes "
+            "(single ones around a path with backslashes), a decimal point in numbers, and true or false."
+        ) from error
+    check_version(path, table.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    values = {key.replace("-", "_"): references.anchor(value, path.parent) for key, value in table.items()}
+    if len(values) < len(table):
+        raise SettingError(f"{path} gives one setting twice, with a hyphen and with an underscore.")
+    if isinstance(start := values.get("warm_start"), str) and (path.parent / start).exists():
+        values["warm_start"] = str(path.parent / start)
+    return values
+
+
+def write_config(path: Path, values: dict[str, Any]) -> None:
+    write_atomically(path, tomli_w.dumps({"format_version": FORMAT_VERSION, **values}).encode())
+
+
+def storable(value: Any) -> Any:
+    """A setting's value as TOML can hold it. What has no such form becomes a placeholder that names it."""
+    if value is None:
+        return "none"
+    if isinstance(value, Schedule):
+        return repr(value)
+    if isinstance(value, bool | int | float | str):
+        return value
+    if type(value) is tuple and all(isinstance(item, int | float | str) for item in value):
+        return list(value)
+    if isinstance(value, dict):
+        return _storable_table(value)
+    return references.name_of(value)
+
+
+def _storable_table(table: dict[str, Any]) -> Any:
+    """A TOML table if that gives back the same values, and else Python literals, which keep None and tuples."""
+    with contextlib.suppress(TypeError, ValueError):
+        if tomllib.loads(tomli_w.dumps(table)) == table:
+            return table
+    with contextlib.suppress(SyntaxError, ValueError):
+        if ast.literal_eval(repr(table)) == table:
+            return [f"{name}={value!r}" for name, value in table.items()]
+    return references.name_of(table)

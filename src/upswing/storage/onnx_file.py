@@ -1,0 +1,72 @@
+"""A policy as one ONNX file, which needs only onnxruntime and NumPy."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from upswing.core.errors import UpswingError, describe_exception, import_extra
+from upswing.networks.policy import Policy
+from upswing.storage.files import write_atomically
+from upswing.storage.policy_file import sample_observations
+
+FORMAT_VERSION = 1
+_CHECKED_ROWS = 64
+
+
+def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
+    """Write the deterministic policy. Inputs and outputs have the names, shapes and dtypes of the spaces' leaves."""
+    jax2onnx, onnx, runtime = (import_extra(m, "onnx", "ONNX export") for m in ("jax2onnx", "onnx", "onnxruntime"))
+    inputs, outputs = policy.encoder.layout.leaves, policy.action_layout.leaves
+    frozen = jax.device_get(policy)
+
+    def act(*arrays: Any) -> list[Any]:
+        actions = frozen.decide({leaf.name: array for leaf, array in zip(inputs, arrays, strict=True)})
+        return [actions[leaf.name] for leaf in outputs]
+
+    shapes = [jax.ShapeDtypeStruct(("batch", *leaf.shape), leaf.working_dtype) for leaf in inputs]
+    try:
+        model = jax2onnx.to_onnx(act, shapes, model_name="upswing_policy")
+    except Exception as error:
+        raise UpswingError(f"The policy's network cannot be written as ONNX: {describe_exception(error)}") from error
+    names = _give_interface(onnx, model.graph, policy)
+    onnx.helper.set_model_props(model, {"upswing": json.dumps({"format_version": FORMAT_VERSION})})
+    content = model.SerializeToString()
+    _verify(runtime.InferenceSession(content, providers=["CPUExecutionProvider"]), policy, names)
+    write_atomically(Path(path), content)
+
+
+def _give_interface(onnx: Any, graph: Any, policy: Policy) -> list[str]:
+    """Put casts at both ends of the graph, from and to the env's own names and dtypes. Gives the outputs' names."""
+    make, taken = onnx.helper, {leaf.name for leaf in policy.encoder.layout.leaves}
+    # The converter's own names, such as in_0, could clash with a user's keys.
+    onnx.compose.add_prefix_graph(graph, "upswing/", inplace=True)
+
+    def port(name: str, leaf: Any) -> Any:
+        element = make.np_dtype_to_tensor_dtype(np.dtype(leaf.dtype))
+        return make.make_tensor_value_info(name, element, ["batch", *leaf.shape])
+
+    for inner, leaf in zip(graph.input, policy.encoder.layout.leaves, strict=True):
+        graph.node.insert(0, make.make_node("Cast", [leaf.name], [inner.name], to=inner.type.tensor_type.elem_type))
+        inner.CopyFrom(port(leaf.name, leaf))
+    for inner, leaf in zip(graph.output, policy.action_layout.leaves, strict=True):
+        outer = port(f"action.{leaf.name}" if leaf.name in taken else leaf.name, leaf)
+        graph.node.append(make.make_node("Cast", [inner.name], [outer.name], to=outer.type.tensor_type.elem_type))
+        inner.CopyFrom(outer)
+    return [output.name for output in graph.output]
+
+
+def _verify(session: Any, policy: Policy, names: list[str]) -> None:
+    layout = policy.encoder.layout
+    sample = sample_observations(policy, _CHECKED_ROWS)
+    sample = {leaf.name: sample[leaf.name].astype(leaf.dtype) for leaf in layout.leaves}
+    expected = policy.act(layout.join(sample))
+    for leaf, found in zip(policy.action_layout.leaves, session.run(names, sample), strict=True):
+        wanted = leaf.find(expected).astype(float)
+        close = np.isclose(found, wanted, rtol=0, atol=1e-3 * np.abs(wanted).max() + 1e-5)
+        # A near tie between two options may fall either way.
+        if found.shape != wanted.shape or close.mean() < 0.95:
+            raise UpswingError(f"The ONNX model gives other values of '{leaf.name}' than the policy. It was not saved.")

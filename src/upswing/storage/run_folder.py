@@ -1,0 +1,89 @@
+"""A run's folder: its file names, and the lock that keeps it to one writer."""
+
+import contextlib
+import itertools
+import json
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from upswing.core.errors import StorageError
+from upswing.storage.files import check_version, write_atomically, writing
+
+CONFIG = "config.toml"
+METRICS = "metrics.csv"
+POLICY = "policy.safetensors"
+BEST = "best.safetensors"
+CHECKPOINT = "checkpoint.safetensors"
+SUMMARY = "summary.json"
+CURVE = "curve.png"
+REPORT = "report.html"
+ANIMATION = "policy.gif"
+EVENTS = "events.out.tfevents.upswing"
+_FILES = (CHECKPOINT, METRICS, POLICY, BEST, SUMMARY, CURVE, REPORT, ANIMATION, EVENTS, CONFIG)
+
+SUMMARY_VERSION = 1
+
+
+def new_folder(*name_parts: object) -> Path:
+    """Create a folder under ./runs that nothing else has used."""
+    name = re.sub(r"[^\w.-]+", "-", "-".join(map(str, name_parts))).strip(".-")[:100]
+    with writing(Path("runs")):
+        Path("runs").mkdir(exist_ok=True)
+        for attempt in itertools.count(1):
+            folder = Path("runs", name if attempt == 1 else f"{name}-{attempt}")
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir()
+                return folder
+    raise AssertionError
+
+
+def resume_command(folder: Path) -> str:
+    return f"upswing resume {shlex.quote(str(folder))}"
+
+
+def refuse_existing(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise StorageError(f"{folder} is a file. Choose a folder for the run.")
+    if found := [name for name in _FILES if (folder / name).exists()]:
+        raise StorageError(
+            f"{folder} already holds a run's files ({found[-1]}). Choose another folder, continue the run with "
+            f"`{resume_command(folder)}`, or replace it with --overwrite (overwrite=True in Python)."
+        )
+
+
+def clear(folder: Path) -> None:
+    """Remove a run's own files, and nothing else."""
+    with writing(folder):
+        for name in _FILES:
+            (folder / name).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder. The system releases the lock when the process ends, however it ends."""
+    lock = filelock.FileLock(folder / ".lock")
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise StorageError(f"Another process is writing the run in {folder}. Wait for it, or stop it.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def write_summary(folder: Path, summary: dict[str, Any]) -> None:
+    write_atomically(folder / SUMMARY, json.dumps({"format_version": SUMMARY_VERSION, **summary}, indent=2).encode())
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    summary = json.loads((folder / SUMMARY).read_bytes())
+    check_version(folder / SUMMARY, summary.get("format_version"), SUMMARY_VERSION)
+    return summary

@@ -1,0 +1,37 @@
+"""Frames as a .gif or an .mp4."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from upswing.core.errors import SettingError, import_extra
+from upswing.storage.files import replacing
+
+# Browsers slow down a GIF that is any faster.
+_FASTEST_GIF = 50
+
+
+def check_video_path(path: Path) -> None:
+    if path.suffix.lower() not in (".gif", ".mp4"):
+        raise SettingError(f"A video's name must end in .gif or .mp4, and {path} does not.")
+    if path.suffix.lower() == ".mp4":
+        for module in ("imageio", "imageio_ffmpeg"):
+            import_extra(module, "video", "An .mp4")
+
+
+def write_video(path: Path, frames: Iterator[np.ndarray], rate: float) -> None:
+    with replacing(path) as partial:
+        if path.suffix.lower() == ".mp4":
+            imageio = import_extra("imageio.v2", "video", "An .mp4")
+            with imageio.get_writer(partial.absolute(), fps=rate, macro_block_size=2) as writer:
+                for frame in frames:
+                    writer.append_data(frame)
+            return
+        stride = math.ceil(rate / _FASTEST_GIF)
+        kept = itertools.islice(frames, None, None, stride)
+        images = (Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE) for frame in kept)
+        next(images).save(partial, save_all=True, append_images=images, duration=1000 * stride / rate, loop=0)

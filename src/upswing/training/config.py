@@ -1,0 +1,126 @@
+"""A run's resolved settings: flags over the config file, over the env's preset, over the defaults."""
+
+import dataclasses
+import os
+import tomllib
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from upswing.algorithms.base import Algorithm
+from upswing.algorithms.registry import ALGORITHMS, find_algorithm
+from upswing.core import references
+from upswing.core.errors import SettingError, nearest
+from upswing.settings.algorithms import DEFAULT_ALGORITHM
+from upswing.settings.fields import settings_of
+from upswing.settings.run import EnvSettings, NetworkSettings, RunSettings
+from upswing.storage.config_file import read_config, storable
+
+# What other libraries call our settings. These only steer the suggestion in an error.
+_FAMILIAR_NAMES = {
+    "total_timesteps": "steps",
+    "n_steps": "rollout_steps",
+    "num_steps": "rollout_steps",
+    "n_envs": "num_envs",
+    "n_epochs": "epochs",
+    "batch_size": "minibatch_size",
+    "lr": "learning_rate",
+    "ent_coef": "entropy_weight",
+    "vf_coef": "value_weight",
+    "net_arch": "hidden_sizes",
+    "algorithm": "algo",
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    env: Any
+    algo: Any
+    run: RunSettings
+    env_settings: EnvSettings
+    network: NetworkSettings
+    algorithm: Algorithm
+    given: frozenset[str]
+    """The settings that the user chose, as opposed to a preset or a default."""
+
+    def stored(self) -> dict[str, Any]:
+        """Every setting, as config.toml holds it."""
+        values = {"env": self.env, "algo": self.algo}
+        for group in (self.run, self.env_settings, self.network, self.algorithm):
+            values |= {field.name: getattr(group, field.name) for field in dataclasses.fields(group)}
+        return {name: storable(value) for name, value in values.items()}
+
+    def with_lanes(self, lanes: int | None, env_name: str) -> "Config":
+        """Fit an env whose number of copies is fixed. The rollout keeps its size unless the user set its length."""
+        current = self.algorithm
+        if lanes is None or lanes == current.num_envs:
+            return self
+        if "num_envs" in self.given:
+            raise SettingError(
+                f"num_envs is {current.num_envs}, but {env_name} is already made and holds {lanes}. "
+                "Leave num_envs out, or pass a class or a factory."
+            )
+        steps = max(current.num_envs * current.rollout_steps // lanes, min(current.rollout_steps, 16))
+        fitted = {"num_envs": lanes} | ({} if "rollout_steps" in self.given else {"rollout_steps": steps})
+        return dataclasses.replace(self, algorithm=current.with_values(fitted))
+
+
+def resolve_config(given: dict[str, Any], file: str | os.PathLike[str] | None = None) -> Config:
+    values = (read_config(Path(file).expanduser()) if file else {}) | {
+        k: references.anchor(v) for k, v in given.items()
+    }
+    for name, value in values.items():
+        if references.is_placeholder(value):
+            raise SettingError(
+                f"This run's {name} was a Python object ({references.short_name(value)}) that no file can name. "
+                f"In Python, pass it again as {name}=."
+            )
+    env, algo = values.pop("env", None), values.pop("algo", DEFAULT_ALGORITHM)
+    if env is None:
+        raise SettingError("Name an env: a Gymnasium id such as Pendulum-v1, or file.py:Name.")
+    algorithm_type = find_algorithm(algo)
+    algo = next((name for name, known in ALGORITHMS.items() if known is algorithm_type), algo)
+    groups = (RunSettings, EnvSettings, NetworkSettings, algorithm_type)
+    _refuse_unknown(values, groups, algo)
+    chosen = frozenset(values)
+    if build(RunSettings, values).preset:
+        values = preset_for(env, algo) | values
+    run, env_settings, network, algorithm = (build(group, values) for group in groups)
+    algorithm.validate()
+    if run.eval_every is None:
+        run = dataclasses.replace(run, eval_every=max(run.steps // 10, 10_000))
+    if run.warm_start:
+        run = dataclasses.replace(run, warm_start=str(Path(run.warm_start).expanduser().resolve()))
+    return Config(env, algo, run, env_settings, network, algorithm, chosen)
+
+
+def build(group: type, values: dict[str, Any]) -> Any:
+    """One group of settings, from those of `values` that belong to it."""
+    schedules, known = issubclass(group, Algorithm), settings_of(group)
+    wanted = {name: values.get(name, setting.default) for name, setting in known.items()}
+    return group(**{name: known[name].parse(value, schedules) for name, value in wanted.items()})
+
+
+def preset_for(env: Any, algo: Any) -> dict[str, Any]:
+    if not (isinstance(env, str) and isinstance(algo, str)):
+        return {}
+    presets = tomllib.loads(resources.files("upswing.training").joinpath("presets.toml").read_text(encoding="utf-8"))
+    return presets.get(env, {}).get(algo, {})
+
+
+def _refuse_unknown(values: dict[str, Any], groups: tuple[type, ...], algo: Any) -> None:
+    known = [name for group in groups for name in settings_of(group)]
+    for name, value in values.items():
+        if name in known:
+            continue
+        if owners := [other for other, group in ALGORITHMS.items() if name in settings_of(group)]:
+            raise SettingError(
+                f"{name} is a setting of {' and '.join(owners)}, not of {references.short_name(algo)}. "
+                "Leave it out, or change algo."
+            )
+        if isinstance(value, dict) and value.keys() & set(known):
+            raise SettingError(f"There is no setting '{name}'. Settings go at the top level, not in a [{name}] table.")
+        raise SettingError(
+            f"There is no setting '{name}'. {nearest(_FAMILIAR_NAMES.get(name, name), [*known, 'algo', 'env'])}"
+        )

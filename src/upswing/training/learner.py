@@ -1,0 +1,117 @@
+"""The compiled half of an iteration: scale the rewards, update, then move the normaliser."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from upswing.algorithms.base import Algorithm
+from upswing.core import references
+from upswing.core.clock import Clock
+from upswing.core.errors import DivergenceError, UpswingError, describe_exception
+from upswing.core.programs import Program, as_key
+from upswing.core.rollout import Rollout
+from upswing.core.spaces import Layout
+from upswing.maths.returns import RewardScaler
+from upswing.networks.agent import Agent
+from upswing.settings.schedule import Schedule
+from upswing.storage.checkpoint import LearnerState
+
+
+@jax.tree_util.register_pytree_node_class
+class _Packed:
+    """Named scalars as one array, because each array that crosses into or out of a program has a cost."""
+
+    def __init__(self, names: tuple[str, ...], values: Any) -> None:
+        self.names, self.values = names, values
+
+    def unpack(self) -> dict[str, Any]:
+        return {name: self.values[index] for index, name in enumerate(self.names)}
+
+    def tree_flatten(self) -> tuple[tuple[Any], tuple[str, ...]]:
+        return (self.values,), self.names
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], children: tuple[Any]) -> "_Packed":
+        return cls(names, *children)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _init(algorithm: Algorithm, layout: Layout, shape: tuple[int, int], coefficients: _Packed, agent: Agent) -> Any:
+    observation, flag = layout.zeros(1), jnp.zeros(1, bool)
+    distribution = agent.policy.distribution(observation)
+    row = Rollout(
+        observation, distribution.mode(), distribution, jnp.zeros(1, jnp.float32), flag, flag, observation, flag
+    )
+    example = jax.tree.map(lambda array: jnp.zeros((*shape, *array.shape[1:]), array.dtype), row)
+    return algorithm.with_values(coefficients.unpack()).init(agent, example)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def learn(
+    algorithm: Algorithm, coefficients: _Packed, state: LearnerState, rollout: Rollout, key: Any
+) -> tuple[LearnerState, _Packed]:
+    algorithm = algorithm.with_values(coefficients.unpack())
+    agent, rewards, metrics = state.agent, state.rewards, {}
+    if algorithm.scale_rewards:
+        rewards = rewards.observe(rollout.reward, rollout.done, rollout.valid, algorithm.gamma)
+        rollout, metrics = rollout._replace(reward=rollout.reward / rewards.scale), {"reward_scale": rewards.scale}
+    weight = rollout.valid.reshape(-1).astype(jnp.float32)
+    observed = [encoder and encoder.observe(rollout.observation, weight) for encoder in agent.encoders]
+
+    def freeze(before: Any, after: Any) -> Any:
+        """The normaliser stays as it was in the rollout, except in the first, when it had seen nothing."""
+        return jax.tree.map(functools.partial(jnp.where, before.moments.seen > 0), before, after)
+
+    frozen = [before and freeze(before, after) for before, after in zip(agent.encoders, observed, strict=True)]
+    agent, own, logged = algorithm.update(agent.with_encoders(*frozen), state.algorithm, rollout, as_key(key))
+    agent = agent.with_encoders(*observed)
+    finite = jnp.isfinite(jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(agent)])).all()
+    metrics = {**logged, **metrics, "finite": finite}
+    values = jnp.stack([jnp.asarray(value, jnp.float32) for value in metrics.values()])
+    return LearnerState(agent, own, rewards), _Packed(tuple(metrics), values)
+
+
+class Learner:
+    """The programs see the algorithm with its floats blanked, so a new value of any of them compiles nothing."""
+
+    def __init__(self, algorithm: Algorithm, layout: Layout, clock: Clock) -> None:
+        self.algorithm, self.clock = algorithm, clock
+        blank = algorithm.with_values(dict.fromkeys(algorithm.coefficients(0), 0.0))
+        self._init = Program(_init, clock, blank, layout, (algorithm.rollout_steps, algorithm.num_envs))
+        self.program = Program(learn, clock, blank)
+
+    def start(self, agent: Agent) -> LearnerState:
+        own = self._call(self._init, self.coefficients(0), agent)
+        return LearnerState(agent, own, RewardScaler.empty(self.algorithm.num_envs))
+
+    def coefficients(self, progress: float) -> _Packed:
+        values = self.algorithm.coefficients(progress)
+        return _Packed(tuple(values), np.array(list(values.values()), np.float32))
+
+    def learn(self, state: LearnerState, rollout: Rollout, progress: float, key: np.ndarray) -> Any:
+        with self.clock.measure("learning"):
+            return jax.block_until_ready(self._call(self.program, self.coefficients(progress), state, rollout, key))
+
+    def read_metrics(self, packed: _Packed, progress: float, step: int) -> dict[str, float]:
+        """An update's metrics, with the value that each schedule had."""
+        metrics = dict(zip(packed.names, np.asarray(packed.values).tolist(), strict=True))
+        if not metrics.pop("finite"):
+            raise DivergenceError(
+                f"Training diverged at step {step}: the networks are no longer finite. Lower learning_rate, keep "
+                "max_grad_norm and the normalisation on, and check that the env's values stay under 1e15."
+            )
+        values = self.algorithm.coefficients(progress)
+        logged = [
+            name for name in values if name == "learning_rate" or isinstance(getattr(self.algorithm, name), Schedule)
+        ]
+        return metrics | {name: values[name] for name in logged if name not in metrics}
+
+    def _call(self, program: Program, *arguments: Any) -> Any:
+        try:
+            return program(*arguments)
+        except Exception as error:
+            name = references.short_name(type(self.algorithm))
+            raise UpswingError(f"The update of {name} failed with {describe_exception(error)}") from error

@@ -1,0 +1,67 @@
+"""Progress on stderr: a live bar on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import datetime
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+Show = Callable[[int, float], None]
+"""Takes the step count and the recent return."""
+
+_LINE_SECONDS = 30
+
+
+class _Pace:
+    """Speed from the first update on, so that compiling does not distort the time left."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self._first: tuple[int, float] | None = None
+
+    def describe(self, step: int, recent_return: float) -> str:
+        self._first = self._first or (step, time.perf_counter())
+        text = "return -" if math.isnan(recent_return) else f"return {recent_return:.5g}"
+        if step == self._first[0]:
+            return text
+        speed = (step - self._first[0]) / (time.perf_counter() - self._first[1])
+        left = datetime.timedelta(seconds=min(round(max(self.total - step, 0) / speed), 10**12))
+        return f"{text}  {speed:,.0f} steps/s  {left} left"
+
+
+@contextlib.contextmanager
+def show_progress(title: str, total: int, enabled: bool) -> Iterator[Show]:
+    if not enabled:
+        yield lambda step, recent_return: None
+    elif sys.stderr.isatty():
+        with _bar(title, total) as show:
+            yield show
+    else:
+        yield _lines(title, total)
+
+
+def _lines(title: str, total: int) -> Show:
+    pace, last = _Pace(total), (0, time.perf_counter())
+
+    def show(step: int, recent_return: float) -> None:
+        nonlocal last
+        text, tenth = pace.describe(step, recent_return), 10 * step // total
+        if tenth > last[0] or time.perf_counter() - last[1] > _LINE_SECONDS:
+            last = tenth, time.perf_counter()
+            print(f"{title}  step {step:,}/{total:,}  {text}", file=sys.stderr, flush=True)
+
+    return show
+
+
+@contextlib.contextmanager
+def _bar(title: str, total: int) -> Iterator[Show]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    columns = BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
+    console, pace = Console(stderr=True), _Pace(total)
+    console.print(f"{title}, {total:,} steps", markup=False, highlight=False)
+    with Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=sys.stdout.isatty()) as bar:
+        task = bar.add_task("compiling", total=total)
+        yield lambda step, recent: bar.update(task, completed=step, description=pace.describe(step, recent))

@@ -1,0 +1,116 @@
+"""`train` and `resume`."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from upswing.core import references
+from upswing.core.errors import SettingError, StorageError
+from upswing.core.programs import persistent_cache
+from upswing.storage import run_folder
+from upswing.storage.checkpoint import Checkpoint
+from upswing.training.config import Config, resolve_config
+from upswing.training.engine import Engine
+from upswing.training.loop import Callback, Loop
+from upswing.training.run import Run
+
+PathLike = str | os.PathLike[str]
+
+
+def train(
+    env: Any = None,
+    algo: Any = None,
+    steps: int | float | None = None,
+    seed: int | None = None,
+    out: PathLike | None = None,
+    *,
+    config: PathLike | None = None,
+    eval_env: Any = None,
+    callback: Callback | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> Run:
+    """Train a policy on `env`, with Penalty PPO unless `algo` says otherwise.
+
+    `env` is a Gymnasium id, `file.py:Name`, a class, a factory, an instance, a vector env or a JAX env. `out` is the
+    run's folder; without it nothing is written, unless the run is interrupted. `config` is a TOML file of settings,
+    and any setting can be a keyword. `callback` is given an `Update` after each update.
+    """
+    resolved = resolve_config(given(settings, env=env, algo=algo, steps=steps, seed=seed), config)
+    folder = None if out is None else Path(out).expanduser()
+    with contextlib.ExitStack() as resources:
+        return begin(resolved, folder, overwrite, eval_env, resources).run(callback, progress)
+
+
+def resume(
+    path: PathLike,
+    steps: int | float | None = None,
+    *,
+    env: Any = None,
+    eval_env: Any = None,
+    callback: Callback | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Run:
+    """Continue the run in the folder `path`, to its original total or on to `steps`.
+
+    Pass again whatever was a Python object with no importable name: `env`, `algo`, `network`, `surrogate`. Other
+    settings, such as `workers` or `time_budget`, replace the stored ones from here on.
+    """
+    folder = Path(path).expanduser()
+    if not (folder / run_folder.CONFIG).is_file():
+        raise StorageError(f"{folder} is not a run folder: it has no {run_folder.CONFIG}.")
+    with contextlib.ExitStack() as resources:
+        resources.enter_context(run_folder.locked(folder))
+        changes = given(settings, env=env, steps=steps)
+        config = resolve_config(changes, folder / run_folder.CONFIG)
+        checkpoint = _read_checkpoint(folder, config, changes)
+        resources.enter_context(persistent_cache(config.run.compilation_cache))
+        engine = Engine(config, eval_env, resources, resuming=checkpoint is not None)
+        return Loop(engine, folder, checkpoint, resources).run(callback, progress)
+
+
+def begin(
+    config: Config, folder: Path | bool | None, overwrite: bool, eval_env: Any, resources: contextlib.ExitStack
+) -> Loop:
+    """A new run, in `folder`, or in a fresh one under ./runs if that is True. A mistake is found before any write."""
+    if isinstance(folder, Path) and not overwrite:
+        run_folder.refuse_existing(folder)
+    resources.enter_context(persistent_cache(config.run.compilation_cache))
+    engine = Engine(config, eval_env, resources, resuming=False)
+    if folder is True:
+        folder = run_folder.new_folder(engine.source.name, references.short_name(config.algo), config.run.seed)
+    if not isinstance(folder, Path):
+        return Loop(engine, None, None, resources)
+    resources.enter_context(run_folder.locked(folder))
+    (run_folder.clear if overwrite else run_folder.refuse_existing)(folder)
+    return Loop(engine, folder, None, resources)
+
+
+def given(settings: dict[str, Any], **named: Any) -> dict[str, Any]:
+    return settings | {name: value for name, value in named.items() if value is not None}
+
+
+def _read_checkpoint(folder: Path, config: Config, changes: dict[str, Any]) -> Checkpoint | None:
+    """None for a run that was killed before its first checkpoint, which starts again."""
+    if not (folder / run_folder.CHECKPOINT).exists():
+        if (folder / run_folder.POLICY).exists():
+            raise StorageError(
+                f"{folder} has a policy but no {run_folder.CHECKPOINT}, so resuming would start over and replace it. "
+                "To build on the policy, start a new run with warm_start."
+            )
+        return None
+    checkpoint = Checkpoint.read(folder / run_folder.CHECKPOINT)
+    if "steps" in changes and config.run.steps <= checkpoint.header["step"] - _rollout_size(config):
+        raise SettingError(f"steps is the new total, and this run is already at {checkpoint.header['step']:,}.")
+    if "target_return" in changes:
+        checkpoint.header["reached_target"] = False
+    elif checkpoint.header["reached_target"] and "steps" in changes:
+        raise SettingError("This run stopped at its target_return. To go on, also give a new one, or none.")
+    return checkpoint
+
+
+def _rollout_size(config: Config) -> int:
+    return config.algorithm.num_envs * config.algorithm.rollout_steps
