@@ -65,10 +65,11 @@ class CompiledCollector:
     def collect(self, policy: Policy, state: CollectorState, key: np.ndarray, step: int) -> Collected:
         # Acting is fused with the env's step, so its time cannot be told apart.
         with self.clock.measure("env"):
-            return self.inspect(*self.scan(policy, state.arrays, key), step)
+            return self.inspect(self.scan(policy, state.arrays, key), step)
 
-    def inspect(self, arrays: EnvState, rollout: Rollout, info: dict[str, Any], step: int) -> Collected:
+    def inspect(self, scanned: tuple[EnvState, Rollout, dict[str, Any]], step: int) -> Collected:
         """Check what a scan gave, and total its `info`."""
+        arrays, rollout, info = scanned
         reward = np.asarray(rollout.reward)
         layout = self.source.layouts.observation
         if fault := find_fault(layout, reward, rollout.observation, rollout.final_observation):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Scalar, ScalarLike
+from jaxtyping import Array, ArrayLike, Bool, Float, Scalar, ScalarLike
 
 from upswing.maths.statistics import Moments
 
@@ -64,11 +64,11 @@ class RewardScaler(NamedTuple):
         return jnp.where(scale > 0, scale, 1)
 
 
-def _accumulate(term: Array, carry_over: Array, first: Array, reverse: bool) -> Array:
+def _accumulate(term: Array, carry_over: ArrayLike, first: Array, reverse: bool) -> Array:
     """xₜ = termₜ + carry_overₜ · (the x before it), along the first axis."""
 
     def step(previous: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         current = row[0] + row[1] * previous
         return current, current
 
-    return jax.lax.scan(step, first, (term, carry_over.astype(term.dtype)), reverse=reverse)[1]
+    return jax.lax.scan(step, first, (term, jnp.asarray(carry_over, term.dtype)), reverse=reverse)[1]

@@ -25,4 +25,4 @@ def kl_penalised_surrogate(ratio: PerSample, advantage: PerSample, kl: PerSample
 
 def band_factor(measured: ScalarLike, target: ScalarLike) -> Scalar:
     """2 where `measured` is over 1.5·target, ½ where it is under target/1.5, and 1 between."""
-    return jnp.where(measured > 1.5 * target, 2.0, jnp.where(1.5 * measured < target, 0.5, 1.0))
+    return jnp.where(jnp.greater(measured, 1.5 * target), 2.0, jnp.where(jnp.less(1.5 * measured, target), 0.5, 1.0))

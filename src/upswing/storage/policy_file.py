@@ -90,7 +90,7 @@ def sample_observations(policy: Policy, rows: int) -> Arrays:
     sample = {}
     for leaf in policy.encoder.layout.leaves:
         if leaf.discrete:
-            values = rng.integers(leaf.low, leaf.high, (rows, leaf.size), endpoint=True)
+            values = np.array(leaf.low) + rng.integers(leaf.choices, size=(rows, leaf.size))
         else:
             values, boxes = boxes[:, : leaf.size], boxes[:, leaf.size :]
             values = values.clip(0, 255) if leaf.dtype == "uint8" else values

@@ -62,7 +62,9 @@ def fill_arrays(template: Any, tensors: Tensors, prefix: str) -> Any:
             found = f"{tensors[name].dtype}{list(tensors[name].shape)}"
             raise ValueError(f"{name} is {found}, not {wanted.dtype}{list(wanted.shape)}")
         return (
-            jax.random.wrap_key_data(tensors[name], impl=jax.random.key_impl(leaf)) if _is_key(leaf) else tensors[name]
+            jax.random.wrap_key_data(jnp.asarray(tensors[name]), impl=jax.random.key_impl(leaf))
+            if _is_key(leaf)
+            else tensors[name]
         )
 
     filled = jax.tree.map_with_path(fill, template)

@@ -75,7 +75,7 @@ def open_pair(
         if env is None and config.exists():
             stored = read_config(config)
             env = stored.get("env")
-    inherited = {name: stored[name] for name in ("env_kwargs", "max_episode_steps") if name in stored}
+    inherited: dict[str, Any] = {name: stored[name] for name in ("env_kwargs", "max_episode_steps") if name in stored}
     if env is None or references.is_placeholder(env):
         raise SettingError("No file names this policy's env. Give it with --env (env= in Python).")
     if references.is_placeholder((inherited | env_settings).get("env_kwargs")):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from upswing.algorithms.base import Algorithm
+from upswing.algorithms.base import Algorithm, Metrics
 from upswing.core import references
 from upswing.core.clock import Clock
 from upswing.core.errors import DivergenceError, UpswingError, describe_exception
@@ -54,7 +54,8 @@ def learn(
     algorithm: Algorithm, coefficients: _Packed, state: LearnerState, rollout: Rollout, key: Any
 ) -> tuple[LearnerState, _Packed]:
     algorithm = algorithm.with_values(coefficients.unpack())
-    agent, rewards, metrics = state.agent, state.rewards, {}
+    agent, rewards = state.agent, state.rewards
+    metrics: Metrics = {}
     if algorithm.scale_rewards:
         rewards = rewards.observe(rollout.reward, rollout.done, rollout.valid, algorithm.gamma)
         rollout, metrics = rollout._replace(reward=rollout.reward / rewards.scale), {"reward_scale": rewards.scale}

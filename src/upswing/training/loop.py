@@ -34,7 +34,8 @@ class Loop:
     ) -> None:
         self.engine, self.config, self.resources = engine, engine.config, resources
         self._began = time.perf_counter()
-        self.table, self.recorder = MetricsTable(), None
+        self.table = MetricsTable()
+        self.recorder: Recorder | None = None
         self.best: tuple[float, Policy, int] | None = None
         self.stopped = False
         # The folder of an existing run is touched only once its checkpoint is known to fit.

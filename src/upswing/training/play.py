@@ -43,10 +43,11 @@ def play(
     elif sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"} & os.environ.keys():
         raise SettingError("There is no display to open a window on. Record with --video FILE.gif instead.")
     mode = "human" if video is None else "rgb_array"
+    played: list[tuple[float, int, bool]] = []
     with persistent_cache(), _quiet_pygame():
         policy, source = open_pair(policy, env, env_settings, allow_code, mode)
         with contextlib.closing(source), blaming(source.name, "while playing"):
-            shown, played = _drawable(source, mode), []
+            shown = _drawable(source, mode)
             seeds = env_seeds(stream_key(seed, Stream.SCORE), episodes)
             steps = itertools.chain.from_iterable(
                 _episode(policy, source, shown, one, sample, max_steps, played) for one in seeds
