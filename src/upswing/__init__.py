@@ -12,12 +12,15 @@ if TYPE_CHECKING:
     from upswing.training.evaluation import check, evaluate
     from upswing.training.play import play
     from upswing.training.run import Run, Update
+    from upswing.training.seed_result import SeedResult
+    from upswing.training.seeds import resume_seeds, train_seeds
     from upswing.training.train import resume, train
 
 __all__ = [
     "Evaluation",
     "Policy",
     "Run",
+    "SeedResult",
     "Update",
     "UpswingError",
     "check",
@@ -26,14 +29,17 @@ __all__ = [
     "load_policy",
     "play",
     "resume",
+    "resume_seeds",
     "save_policy",
     "train",
+    "train_seeds",
 ]
 
 _MODULES = {
     "Evaluation": "collect.scoring",
     "Policy": "networks.policy",
     "Run": "training.run",
+    "SeedResult": "training.seed_result",
     "Update": "training.run",
     "UpswingError": "core.errors",
     "check": "training.evaluation",
@@ -42,8 +48,10 @@ _MODULES = {
     "load_policy": "storage.policy_file",
     "play": "training.play",
     "resume": "training.train",
+    "resume_seeds": "training.seeds",
     "save_policy": "storage.policy_file",
     "train": "training.train",
+    "train_seeds": "training.seeds",
 }
 
 

@@ -1,20 +1,26 @@
 """Continue a run, to its original total or on to a new one."""
 
+from pathlib import Path
 from typing import Any
 
 import upswing
 from upswing.cli.flags import Parser
-from upswing.cli.train import print_result
+from upswing.cli.results import print_run, print_seeds
 
 
 def declare(parser: Parser) -> None:
     parser.epilog = "Other settings of `upswing train` are taken too, and replace the stored ones from here on."
-    parser.add_argument("path", metavar="DIR", help="The run's folder.")
+    parser.add_argument("path", metavar="DIR", help="The run's folder, or the folder of several seeds.")
     parser.add_argument("--env", help="The env, if its file has moved.")
     parser.add_argument("--quiet", action="store_true", help="Show no progress.")
     parser.add_all_settings(shown=("steps", "time_budget", "target_return", "workers"))
 
 
-def run(options: dict[str, Any]) -> None:
-    progress = not options.pop("quiet", False)
-    print_result(upswing.resume(progress=progress, **options))
+def run(options: dict[str, Any]) -> int | None:
+    from upswing.storage.run_folder import CONFIG, seed_folders
+
+    progress, folder = not options.pop("quiet", False), Path(options["path"]).expanduser()
+    if seed_folders(folder) and not (folder / CONFIG).exists():
+        return print_seeds(upswing.resume_seeds(progress=progress, **options))
+    print_run(upswing.resume(progress=progress, **options))
+    return None

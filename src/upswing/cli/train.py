@@ -4,7 +4,10 @@ import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import upswing
 from upswing.cli.flags import Parser
+from upswing.cli.results import print_run, print_seeds
+from upswing.core.errors import SettingError
 from upswing.settings.algorithms import BUILT_IN, DEFAULT_ALGORITHM
 
 if TYPE_CHECKING:
@@ -12,12 +15,15 @@ if TYPE_CHECKING:
 
 
 def declare(parser: Parser) -> None:
-    parser.usage = "%(prog)s ENV [--algo NAME] [--steps N] [--seed S] [--out DIR] [--config FILE] [settings]"
+    parser.usage = (
+        "%(prog)s ENV [--algo NAME] [--steps N] [--seed S] [--seeds N] [--out DIR] [--config FILE] [settings]"
+    )
     parser.epilog = "Any X of an algorithm also takes a schedule, such as linear:1e-3:0."
     parser.add_argument("env", nargs="?", metavar="ENV", help="A Gymnasium id, package.module:Name or file.py:Name.")
     parser.add_argument(
         "--algo", metavar="NAME", help=f"{', '.join(BUILT_IN)} or file.py:Class. (default: {DEFAULT_ALGORITHM})"
     )
+    parser.add_argument("--seeds", metavar="N", help="Train N seeds, counting up from --seed, into DIR/seed-S.")
     parser.add_argument("--out", metavar="DIR", help="The run's folder. Left out: a new one under ./runs.")
     parser.add_argument("--config", metavar="FILE", help="A TOML file of settings. Flags win over it.")
     parser.add_argument("--overwrite", action="store_true", help="Replace the run that is already in --out.")
@@ -26,28 +32,26 @@ def declare(parser: Parser) -> None:
     parser.add_all_settings()
 
 
-def run(options: dict[str, Any]) -> None:
+def run(options: dict[str, Any]) -> int | None:
     from upswing.training.config import resolve_config
     from upswing.training.train import begin
 
     out, file = options.pop("out", None), options.pop("config", None)
     overwrite, video, quiet = (options.pop(name, False) for name in ("overwrite", "video", "quiet"))
+    if "seeds" in options:
+        if video:
+            raise SettingError("--video records one run. Afterwards, use `upswing play DIR/seed-0 --video FILE`.")
+        return print_seeds(
+            upswing.train_seeds(out=out, config=file, overwrite=overwrite, progress=not quiet, **options)
+        )
     config = resolve_config(options, file)
     with contextlib.ExitStack() as resources:
         folder = Path(out).expanduser() if out else True
         finished = begin(config, folder, overwrite, None, resources).run(None, not quiet)
-    print_result(finished)
+    print_run(finished)
     if video:
         _record(finished, config.env, config.env_settings)
-
-
-def print_result(finished: "Run") -> None:
-    parts = ", ".join(f"{part} {seconds:.1f}" for part, seconds in finished.seconds.items() if part != "total")
-    if finished.evaluation:
-        print(f"score   {finished.evaluation}")
-    print(f"steps   {finished.steps:,} ({finished.outcome})")
-    print(f"time    {finished.seconds['total']:.1f} s: {parts}")
-    print(f"folder  {finished.folder}")
+    return None
 
 
 def _record(finished: "Run", env: Any, settings: Any) -> None:

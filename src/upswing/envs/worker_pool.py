@@ -1,22 +1,13 @@
-"""Gymnasium envs stepped in worker processes.
+"""Gymnasium envs stepped in worker processes."""
 
-A worker is a fresh interpreter. Forking after JAX has started can deadlock, and multiprocessing's spawn would run
-the user's script again.
-"""
-
-import contextlib
 import itertools
-import os
+import pickle
 import select
-import socket
-import subprocess
-import sys
-from multiprocessing.connection import Connection
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
+from upswing.core.child import Child
 from upswing.core.errors import describe_exception
 from upswing.core.spaces import Arrays
 from upswing.envs.contract import Fault, InfoTotals, Layouts, Transition
@@ -24,27 +15,15 @@ from upswing.envs.contract import Fault, InfoTotals, Layouts, Transition
 _START_SECONDS, _CLOSE_SECONDS = 120.0, 2.0
 
 
-class _Worker:
+class _Worker(Child):
     def __init__(self, lanes: slice) -> None:
+        super().__init__("upswing.envs.worker")
         self.lanes = lanes
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", "from upswing.envs.worker import main; main()", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(os.path.abspath(p) for p in sys.path)},  # noqa: PTH100
-                # Ctrl-C goes to the terminal's whole process group, and is the parent's to handle.
-                start_new_session=True,
-            )
-        self.connection = Connection(ours.detach())
         self._poll = select.poll()
         self._poll.register(self.connection, select.POLLIN)
 
-    def send(self, method: str, *arguments: Any) -> None:
-        # A dead worker is reported by the receive that follows.
-        with contextlib.suppress(ConnectionError):
-            self.connection.send((method, arguments))
+    def call(self, method: str, *arguments: Any) -> None:
+        self.send_bytes(pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL))
 
     def receive(self, timeout: float) -> Any:
         if not self._poll.poll(min(timeout * 1000, 2**31 - 1)):
@@ -53,18 +32,11 @@ class _Worker:
         try:
             reply = self.connection.recv()
         except (EOFError, ConnectionError):
-            code = self.stop()
-            cause = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-            raise Fault(f"its worker process {cause}. Use workers=0 to see the failure in this process.") from None
+            ending = self.stop(_CLOSE_SECONDS)
+            raise Fault(f"its worker process {ending}. Use workers=0 to see the failure in this process.") from None
         if isinstance(reply, Fault):
             raise Fault(reply.problem, None if reply.lane is None else self.lanes.start + reply.lane)
         return reply
-
-    def stop(self) -> int:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(_CLOSE_SECONDS)
-        self.process.kill()
-        return self.process.wait()
 
 
 class WorkerPool:
@@ -74,10 +46,8 @@ class WorkerPool:
         edges = np.linspace(0, lanes, min(workers, lanes) + 1).astype(int).tolist()
         try:
             for start, stop in itertools.pairwise(edges):
-                job = _pack((maker, stop - start, layouts))
-                self._workers.append(worker := _Worker(slice(start, stop)))
-                with contextlib.suppress(ConnectionError):
-                    worker.connection.send_bytes(job)
+                self._workers.append(_Worker(slice(start, stop)))
+                _send_job(self._workers[-1], (maker, stop - start, layouts))
             for worker in self._workers:
                 worker.receive(max(timeout, _START_SECONDS))
         except BaseException:
@@ -108,24 +78,20 @@ class WorkerPool:
         self._call("restore", lambda lanes: (states[lanes],))
 
     def close(self) -> None:
-        workers, self._workers = self._workers, []
-        for worker in workers:
-            worker.send("close")
-        for worker in workers:
-            worker.stop()
+        for worker in self._workers:
             worker.connection.close()
-            assert worker.process.stdin
-            worker.process.stdin.close()
+        while self._workers:
+            self._workers.pop().stop(_CLOSE_SECONDS)
 
     def _call(self, method: str, share: Any = lambda lanes: ()) -> list[Any]:
         for worker in self._workers:
-            worker.send(method, *share(worker.lanes))
+            worker.call(method, *share(worker.lanes))
         return [worker.receive(self.timeout) for worker in self._workers]
 
 
-def _pack(job: Any) -> bytes:
+def _send_job(worker: _Worker, job: Any) -> None:
     try:
-        return cloudpickle.dumps(job)
+        worker.send(job)
     except Exception as error:
         raise Fault(f"it cannot be sent to a worker process: {describe_exception(error)}. Use workers=0.") from error
 

@@ -1,5 +1,6 @@
 """A run's metrics: one row per update, in memory, in metrics.csv and as TensorBoard events."""
 
+import bisect
 import csv
 import io
 import math
@@ -34,7 +35,8 @@ class MetricsTable:
         for name, column in self.columns.items():
             column.append(row.get(name, math.nan))
 
-    def truncate(self, rows: int) -> None:
+    def drop_after(self, step: int) -> None:
+        rows = bisect.bisect_right(self.columns["step"], step)
         for column in self.columns.values():
             del column[rows:]
 

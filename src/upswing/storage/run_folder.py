@@ -42,6 +42,11 @@ def new_folder(*name_parts: object) -> Path:
     raise AssertionError
 
 
+def seed_folders(parent: Path) -> list[Path]:
+    folders = [config.parent for config in sorted(parent.glob(f"seed-*/{CONFIG}"))]
+    return [folder for folder in folders if re.fullmatch(r"seed-\d+", folder.name)]
+
+
 def resume_command(folder: Path) -> str:
     return f"upswing resume {shlex.quote(str(folder))}"
 

@@ -44,12 +44,19 @@ class Config:
     given: frozenset[str]
     """The settings that the user chose, as opposed to a preset or a default."""
 
-    def stored(self) -> dict[str, Any]:
-        """Every setting, as config.toml holds it."""
+    def values(self) -> dict[str, Any]:
         values = {"env": self.env, "algo": self.algo}
         for group in (self.run, self.env_settings, self.network, self.algorithm):
             values |= {field.name: getattr(group, field.name) for field in dataclasses.fields(group)}
-        return {name: storable(value) for name, value in values.items()}
+        return values
+
+    def stored(self) -> dict[str, Any]:
+        """Every setting, as config.toml holds it."""
+        return {name: storable(value) for name, value in self.values().items()}
+
+    def unnamed(self) -> dict[str, Any]:
+        """The Python objects that config.toml cannot name, and that resuming must be given again."""
+        return {name: value for name, value in self.values().items() if references.is_placeholder(storable(value))}
 
     def with_lanes(self, lanes: int | None, env_name: str) -> "Config":
         """Fit an env whose number of copies is fixed. The rollout keeps its size unless the user set its length."""
@@ -114,6 +121,8 @@ def _refuse_unknown(values: dict[str, Any], groups: tuple[type, ...], algo: Any)
     for name, value in values.items():
         if name in known:
             continue
+        if name in ("seeds", "out"):
+            raise SettingError(f"{name} is not a run's setting. Give --{name} as a flag, or to upswing.train_seeds.")
         if owners := [other for other, group in ALGORITHMS.items() if name in settings_of(group)]:
             raise SettingError(
                 f"{name} is a setting of {' and '.join(owners)}, not of {references.short_name(algo)}. "

@@ -35,14 +35,23 @@ _log = logging.getLogger("upswing")
 class Engine:
     """Making one finds every mistake that can be found without compiling. `resources` closes its envs."""
 
-    def __init__(self, config: Config, eval_env: Any, resources: contextlib.ExitStack, resuming: bool) -> None:
+    def __init__(
+        self,
+        config: Config,
+        eval_env: Any,
+        resources: contextlib.ExitStack,
+        resuming: bool,
+        has_spare_cores: bool = True,
+    ) -> None:
         self.clock = Clock()
         self.source = source = open_source(config.env, config.env_settings)
         resources.callback(source.close)
         self.config = config = config.with_lanes(source.fixed_lanes, source.name)
         self.seed, algorithm = config.run.seed, config.algorithm
         refuse_oversized(config, source.layouts)
-        self._check(source)
+        step_seconds = self._check(source)
+        # The step time decides whether envs get worker processes.
+        source.step_seconds = step_seconds if has_spare_cores else 0
         self._agent, self._reward_moments = self._create_agent(), None
         if config.run.warm_start and not resuming:
             self._agent, self._reward_moments = warm_start(self._agent, config.run.warm_start)
@@ -120,18 +129,18 @@ class Engine:
         episodes = self.config.run.score_episodes
         return self._scorer.score(policy, episodes, stream_key(self.seed, Stream.SCORE)) if episodes else None
 
-    def _check(self, source: Source) -> None:
-        """Tracing checks a compiled env, and a host env is stepped a few times."""
+    def _check(self, source: Source) -> float:
+        """Tracing checks a compiled env, and a host env is stepped a few times. Gives the time of a step."""
         if source.kind == "compiled":
             source.compiled  # noqa: B018
-            return
+            return 0
         report = inspect_env(source, _CHECKED_STEPS, _CHECKED_SECONDS)
         for level, message in report.findings:
             if level == "error":
                 raise EnvError(message)
             if level == "warning":
                 _log.warning(f"{source.name}: {message}")
-        source.step_seconds = 1 / (report.steps_per_second or np.inf)
+        return 1 / (report.steps_per_second or np.inf)
 
     def _create_agent(self) -> Agent:
         source = self.source

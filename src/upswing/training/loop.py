@@ -16,7 +16,7 @@ from upswing.storage.checkpoint import Checkpoint, RunState
 from upswing.storage.metrics import MetricsTable, read_metrics
 from upswing.storage.policy_file import load_policy, read_origin
 from upswing.training.engine import Engine
-from upswing.training.progress import show_progress
+from upswing.training.progress import Show, show_progress
 from upswing.training.recorder import Recorder
 from upswing.training.run import Run, Update
 from upswing.training.signals import Terminated, stop_signals
@@ -65,13 +65,18 @@ class Loop:
             return "time-budget"
         return "stopped" if self.stopped else None
 
-    def run(self, callback: Callback | None, progress: bool) -> Run:
+    @property
+    def recent_return(self) -> float:
+        return self.table.recent_return(_SHOWN_EPISODES)[0]
+
+    def run(self, callback: Callback | None, progress: bool | Show) -> Run:
+        """Train to the end. `progress` says whether to show it, or is the function that does."""
         with stop_signals() as raise_pending:
             try:
                 with show_progress(self.title, self.config.run.steps, progress) as show:
                     while not (outcome := self.outcome):
                         self.accept(*self.engine.advance(self.state), callback)
-                        show(self.state.step, self.table.recent_return(_SHOWN_EPISODES)[0])
+                        show(self.state.step, self.recent_return)
                         raise_pending()
                 return self.finish(outcome)
             except BaseException as error:
@@ -118,40 +123,28 @@ class Loop:
         )
 
     def rescue(self, error: BaseException) -> None:
-        """Save the last whole iteration. A run with no folder gets one if it was interrupted."""
+        """Save the last whole iteration, and say how to go on. A run with no folder gets one if it was interrupted."""
         interrupted = isinstance(error, KeyboardInterrupt | Terminated)
+        self.table.drop_after(self.state.step)
         try:
-            self.table.truncate(
-                len(self.table) - (len(self.table) and self.table.columns["step"][-1] > self.state.step)
-            )
             if self.recorder is None and interrupted and self.state.step:
                 self._record_in(run_folder.new_folder(*self.title.split()))
                 if self.best:
                     self._write_best(*self.best)
             if self.recorder is None:
                 return
-            if not isinstance(error, StorageError):
-                self.recorder.metrics.rewrite()
-                self._save(self.recorder)
-                self.recorder.summary(self.state, "interrupted" if interrupted else "failed", error=str(error))
-            saved = (
-                "The last checkpoint is intact"
-                if isinstance(error, StorageError)
-                else f"Saved at step {self.state.step:,}"
-            )
-            note = f"{saved}. Continue with: {self._resume_command(self.recorder.folder)}"
+            self.recorder.metrics.rewrite()
+            self._save(self.recorder)
+            self.recorder.summary(self.state, "interrupted" if interrupted else "failed", error=str(error))
+            note = f"Saved at step {self.state.step:,}."
         except UpswingError as failure:
-            note = f"The run could not be saved as it stood, and its last checkpoint is intact. {failure}"
+            note = f"{'' if isinstance(error, StorageError) else f'{failure} '}Any earlier checkpoint is intact."
+        if self.recorder:
+            note += f" Continue with: {self.recorder.resume_command()}"
         if interrupted:
             _log.warning(f"Interrupted. {note}")
         else:
             error.add_note(note)
-
-    def _resume_command(self, folder: Path) -> str:
-        unnamed = [name for name, value in self.config.stored().items() if references.is_placeholder(value)]
-        if not unnamed:
-            return run_folder.resume_command(folder)
-        return f"upswing.resume({str(folder)!r}, {', '.join(f'{name}=...' for name in unnamed)})"
 
     def _record_in(self, folder: Path) -> None:
         self.recorder = Recorder(folder, self.config, self.engine.source.name, self.table, self.engine.clock)
@@ -160,8 +153,7 @@ class Loop:
     def _read_back(self, folder: Path) -> None:
         if (folder / run_folder.METRICS).exists():
             self.table = read_metrics(folder, self.state.iteration)
-            while len(self.table) and self.table.columns["step"][-1] > self.state.step:
-                self.table.truncate(len(self.table) - 1)
+            self.table.drop_after(self.state.step)
         best = folder / run_folder.BEST
         if best.exists() and (origin := read_origin(best)).get("eval_return") is not None:
             self.best = origin["eval_return"], load_policy(best, network=self.config.network.network), origin["step"]

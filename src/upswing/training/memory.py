@@ -26,12 +26,16 @@ def estimate_bytes(config: Config, layouts: Layouts) -> tuple[int, int]:
     return 4 * floats_per_sample * algorithm.num_envs * algorithm.rollout_steps, 4 * _COPIES_OF_A_PARAMETER * parameters
 
 
-def refuse_oversized(config: Config, layouts: Layouts) -> None:
-    (rollout, networks), available = estimate_bytes(config, layouts), psutil.virtual_memory().available
+def refuse_oversized(config: Config, layouts: Layouts, copies: int = 1) -> None:
+    rollout, networks = (copies * part for part in estimate_bytes(config, layouts))
+    available, what = (
+        psutil.virtual_memory().available,
+        "This run" if copies == 1 else f"Running {copies} seeds at once",
+    )
     algorithm = config.algorithm
     if rollout + networks > available or algorithm.num_envs * algorithm.rollout_steps > _MOST_SAMPLES:
         raise SettingError(
-            f"This run needs about {_gigabytes(rollout + networks)} of memory and {_gigabytes(available)} is free: "
+            f"{what} needs about {_gigabytes(rollout + networks)} of memory and {_gigabytes(available)} is free: "
             f"{_gigabytes(rollout)} for a rollout of {algorithm.num_envs:,} envs × {algorithm.rollout_steps:,} steps "
             f"and {_gigabytes(networks)} for the networks. "
             f"Lower {'num_envs or rollout_steps' if rollout > networks else 'hidden_sizes'}."

@@ -31,8 +31,10 @@ class _Pace:
 
 
 @contextlib.contextmanager
-def show_progress(title: str, total: int, enabled: bool) -> Iterator[Show]:
-    if not enabled:
+def show_progress(title: str, total: int, enabled: bool | Show) -> Iterator[Show]:
+    if callable(enabled):
+        yield enabled
+    elif not enabled:
         yield lambda step, recent_return: None
     elif sys.stderr.isatty():
         with _bar(title, total) as show:

@@ -47,6 +47,11 @@ class Recorder:
         }
         run_folder.write_summary(self.folder, summary | more)
 
+    def resume_command(self) -> str:
+        if unnamed := self.config.unnamed():
+            return f"upswing.resume({str(self.folder)!r}, {', '.join(f'{name}=...' for name in unnamed)})"
+        return run_folder.resume_command(self.folder)
+
     def report(self) -> None:
         if self.config.run.report:
             # Matplotlib takes a while to import, and no run should wait for it before its policy is saved.

@@ -59,17 +59,22 @@ def resume(
     Pass again whatever was a Python object with no importable name: `env`, `algo`, `network`, `surrogate`. Other
     settings, such as `workers` or `time_budget`, replace the stored ones from here on.
     """
-    folder = Path(path).expanduser()
+    with contextlib.ExitStack() as resources:
+        loop = reopen(Path(path).expanduser(), given(settings, env=env, steps=steps), eval_env, resources)
+        return loop.run(callback, progress)
+
+
+def reopen(
+    folder: Path, changes: dict[str, Any], eval_env: Any, resources: contextlib.ExitStack, has_spare_cores: bool = True
+) -> Loop:
     if not (folder / run_folder.CONFIG).is_file():
         raise StorageError(f"{folder} is not a run folder: it has no {run_folder.CONFIG}.")
-    with contextlib.ExitStack() as resources:
-        resources.enter_context(run_folder.locked(folder))
-        changes = given(settings, env=env, steps=steps)
-        config = resolve_config(changes, folder / run_folder.CONFIG)
-        checkpoint = _read_checkpoint(folder, config, changes)
-        resources.enter_context(persistent_cache(config.run.compilation_cache))
-        engine = Engine(config, eval_env, resources, resuming=checkpoint is not None)
-        return Loop(engine, folder, checkpoint, resources).run(callback, progress)
+    resources.enter_context(run_folder.locked(folder))
+    config = resolve_config(changes, folder / run_folder.CONFIG)
+    checkpoint = _read_checkpoint(folder, config, changes)
+    resources.enter_context(persistent_cache(config.run.compilation_cache))
+    engine = Engine(config, eval_env, resources, checkpoint is not None, has_spare_cores)
+    return Loop(engine, folder, checkpoint, resources)
 
 
 def begin(
