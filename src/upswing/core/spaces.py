@@ -16,6 +16,10 @@ Arrays = dict[str, Any]
 Role = Literal["observation", "action"]
 Place = tuple[str | int, ...]
 
+# Envs write "no bound" as the largest float or integer about as often as they write it as infinity.
+_UNBOUNDED_FLOAT, _UNBOUNDED_INTEGER = 1e30, 2**31 - 128
+_EXACT_IN_FLOAT32 = 2**24
+
 
 class ShapeError(EnvError):
     """A value that does not have the form of its space."""
@@ -41,6 +45,15 @@ class Leaf:
     def form(self) -> tuple[Any, ...]:
         """What must agree between a policy and an env. The dtype need not."""
         return self.path, self.discrete, self.shape, self.low, self.high
+
+    @property
+    def whole(self) -> bool:
+        return np.dtype(self.dtype).kind != "f"
+
+    @property
+    def horizon(self) -> float:
+        """The size from which a bound of this leaf stands for no bound."""
+        return _UNBOUNDED_INTEGER if self.whole else min(_UNBOUNDED_FLOAT, float(np.finfo(self.dtype).max))
 
     @cached_property
     def choices(self) -> tuple[int, ...]:
@@ -71,6 +84,11 @@ class Leaf:
             raise ShapeError(f"'{self.name}' is not an array of numbers: {value!r:.60}")
         if self.discrete and array.dtype.kind == "f" and (array != np.round(array)).any():
             raise ShapeError(f"'{self.name}' is discrete, but holds {value!r:.60}")
+        if self.dtype == "uint8" and array.dtype != np.uint8:
+            # These are kept as bytes, which would hide a NaN, a fraction or an overflow.
+            lost = array != np.clip(np.round(array.astype(float)), 0, 255)
+            if lost.any():
+                raise ShapeError(f"'{self.name}' holds {array[lost][0]}, but its space is uint8")
         return array
 
 
@@ -204,7 +222,14 @@ def _leaf(path: Place, space: Any, role: Role) -> Leaf:
     if 0 in shape:
         raise EnvError(_unsupported(path, space, role))
     bounds = (tuple(np.ravel(bound).tolist()) for bound in (low, high))
-    return Leaf(_name(path, role), path, discrete, shape, np.dtype(space.dtype).name, *bounds)
+    leaf = Leaf(_name(path, role), path, discrete, shape, np.dtype(space.dtype).name, *bounds)
+    reach = _EXACT_IN_FLOAT32 if leaf.whole and not discrete else leaf.horizon
+    if any(low > reach or high < -reach for low, high in zip(leaf.low, leaf.high, strict=True)):
+        raise EnvError(
+            f"'{leaf.name}' in the {role} space has a range wholly beyond ±{reach:.3g}, which 32-bit numbers cannot "
+            "follow. Move the range to zero, and apply the offset inside the env."
+        )
+    return leaf
 
 
 def _unsupported(path: Place, space: Any, role: Role) -> str:
@@ -223,4 +248,7 @@ def _nest(items: list[tuple[Place, Any]]) -> Any:
     for path, array in items:
         groups.setdefault(path[0], []).append((path[1:], array))
     nested: Mapping[str | int, Any] = {key: _nest(group) for key, group in groups.items()}
-    return tuple(nested.values()) if isinstance(items[0][0][0], int) else nested
+    if isinstance(items[0][0][0], str):
+        return nested
+    # A part of a Tuple that the layout leaves out keeps its place.
+    return tuple(nested.get(index) for index in range(int(items[-1][0][0]) + 1))

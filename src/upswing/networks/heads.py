@@ -16,8 +16,8 @@ from upswing.core.spaces import Arrays, Layout, Leaf
 from upswing.maths.distributions import Beta, Categorical, Gaussian
 from upswing.networks.encoder import one_hot
 
-# Envs write "no bound" as the largest float or integer about as often as they write it as infinity.
-_UNBOUNDED_FLOAT, _UNBOUNDED_INTEGER = 1e30, 2**31 - 128
+# Above the finite logit of an excluded option, which would otherwise win when raw inputs drive every output down.
+_LEAST_LOGIT = -1e8
 
 
 class BoxHead:
@@ -28,8 +28,8 @@ class BoxHead:
         self.dimensions = self.described_size = sum(leaf.size for leaf in leaves)
         self.outputs = self.dimensions * (2 if family == "beta" else 1)
         low, high = (np.concatenate([getattr(leaf, side) for leaf in leaves]) for side in ("low", "high"))
-        whole = np.concatenate([np.full(leaf.size, np.dtype(leaf.dtype).kind != "f") for leaf in leaves])
-        limit = np.where(whole, _UNBOUNDED_INTEGER, _UNBOUNDED_FLOAT)
+        whole = np.concatenate([np.full(leaf.size, leaf.whole) for leaf in leaves])
+        limit = np.concatenate([np.full(leaf.size, leaf.horizon) for leaf in leaves])
         has_low, has_high = low > -limit, high < limit
         low, high = np.maximum(low, -limit), np.minimum(high, limit)
         self.bounded = has_low & has_high
@@ -68,7 +68,7 @@ class BoxHead:
     def to_env(self, raw: Array) -> Arrays:
         flat = jnp.clip(self.offset + self.scale * self._squash(raw), self.low, self.high)
         arrays = _cut(flat, self.leaves)
-        whole = [leaf.name for leaf in self.leaves if np.dtype(leaf.dtype).kind != "f"]
+        whole = [leaf.name for leaf in self.leaves if leaf.whole]
         return arrays | {name: jnp.round(arrays[name]).astype(jnp.int32) for name in whole}
 
     def _squash(self, raw: Array) -> Array:
@@ -93,6 +93,8 @@ class ChoiceHead:
         allowed = None if self.real.all() else self.real
         if mask is not None:
             allowed = self.real & self._pad(mask)
+        if allowed is not None:
+            outputs = jnp.maximum(outputs, _LEAST_LOGIT)
         return Categorical.from_logits(self._pad(outputs), allowed)
 
     def noise(self, key: PRNGKeyArray, shape: tuple[int, ...], antithetic: bool) -> Array:

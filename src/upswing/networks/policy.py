@@ -131,7 +131,8 @@ class Policy(eqx.Module):
         """A checked batch from what a caller gave, and whether the caller gave a batch."""
         layout = self.encoder.layout
         first = layout.leaves[0]
-        listed = isinstance(observation, list) and bool(observation) and isinstance(observation[0], Mapping)
+        container = () if not first.path else Mapping if isinstance(first.path[0], str) else tuple
+        listed = isinstance(observation, list) and all(isinstance(row, container) for row in observation)
         try:
             shape = () if listed else first.pick(observation).shape
             if len(shape) > len(first.shape):
@@ -153,9 +154,13 @@ class Policy(eqx.Module):
         head = self.heads[-1]
         if not isinstance(head, ChoiceHead):
             raise UpswingError("This policy has no discrete actions to mask.")
-        mask = np.asarray(mask, bool)
+        wanted = f"It needs {head.outputs} entries per observation: the options of each choice, side by side."
+        try:
+            mask = np.asarray(mask, bool)
+        except ValueError:
+            raise UpswingError(f"The mask is ragged. {wanted}") from None
         if mask.shape not in ((head.outputs,), (rows, head.outputs)):
-            raise UpswingError(f"The mask has shape {mask.shape}. It needs {head.outputs} entries per observation.")
+            raise UpswingError(f"The mask has shape {mask.shape}. {wanted}")
         mask = np.broadcast_to(mask, (rows, head.outputs))
         if not (mask[:, head.source] & head.real).any(axis=-1).all():
             raise UpswingError("The mask leaves no legal action.")
