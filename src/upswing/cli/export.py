@@ -12,6 +12,11 @@ def declare(parser: Parser) -> None:
 
 
 def run(options: dict[str, Any]) -> None:
+    from upswing.storage.onnx_file import ports
+
     policy = upswing.load_policy(options["policy"], allow_code=options.get("allow_code", False))
     upswing.export_onnx(policy, options["onnx"])
-    print(f"{options['onnx']}\ninputs   {policy.encoder.layout}\noutputs  {policy.action_layout}")
+    print(options["onnx"])
+    for side, leaves in zip(("input", "output"), ports(policy), strict=True):
+        for name, leaf in leaves.items():
+            print(f"{side:<8}{name}: {leaf.dtype}[{', '.join(map(str, ('batch', *leaf.shape)))}]")

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from upswing.core.errors import UpswingError, describe_exception, import_extra
+from upswing.core.errors import StorageError, UpswingError, describe_exception, import_extra
+from upswing.core.spaces import Leaf
 from upswing.networks.policy import Policy
 from upswing.storage.files import write_atomically
 from upswing.storage.policy_file import sample_observations
@@ -19,6 +20,13 @@ _CHECKED_ROWS = 64
 
 def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
     """Write the deterministic policy. Inputs and outputs have the names, shapes and dtypes of the spaces' leaves."""
+    if not isinstance(policy, Policy):
+        raise UpswingError(f"export_onnx takes run.policy or load_policy(path), not a {type(policy).__name__}.")
+    path = Path(path).expanduser()
+    if path.exists() and path.suffix.lower() != ".onnx":
+        raise StorageError(
+            f"{path} exists and is not an ONNX file, so it is left as it is. Give a name that ends in .onnx."
+        )
     jax2onnx, onnx, runtime = (import_extra(m, "onnx", "ONNX export") for m in ("jax2onnx", "onnx", "onnxruntime"))
     inputs, outputs = policy.encoder.layout.leaves, policy.action_layout.leaves
     frozen = jax.device_get(policy)
@@ -32,16 +40,25 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
         model = jax2onnx.to_onnx(act, shapes, model_name="upswing_policy")
     except Exception as error:
         raise UpswingError(f"The policy's network cannot be written as ONNX: {describe_exception(error)}") from error
-    names = _give_interface(onnx, model.graph, policy)
+    _give_interface(onnx, model.graph, policy)
     onnx.helper.set_model_props(model, {"upswing": json.dumps({"format_version": FORMAT_VERSION})})
     content = model.SerializeToString()
-    _verify(runtime.InferenceSession(content, providers=["CPUExecutionProvider"]), policy, names)
-    write_atomically(Path(path), content)
+    _verify(runtime.InferenceSession(content, providers=["CPUExecutionProvider"]), policy)
+    write_atomically(path, content)
 
 
-def _give_interface(onnx: Any, graph: Any, policy: Policy) -> list[str]:
-    """Put casts at both ends of the graph, from and to the env's own names and dtypes. Gives the outputs' names."""
-    make, taken = onnx.helper, {leaf.name for leaf in policy.encoder.layout.leaves}
+def ports(policy: Policy) -> tuple[dict[str, Leaf], dict[str, Leaf]]:
+    """The file's inputs and outputs by name. ONNX lets no output share an input's name."""
+    inputs, actions = {leaf.name: leaf for leaf in policy.encoder.layout.leaves}, policy.action_layout.leaves
+    prefix = ""
+    while any(prefix + leaf.name in inputs for leaf in actions):
+        prefix += "action."
+    return inputs, {prefix + leaf.name: leaf for leaf in actions}
+
+
+def _give_interface(onnx: Any, graph: Any, policy: Policy) -> None:
+    """Put casts at both ends of the graph, from and to the env's own names and dtypes."""
+    make, (inputs, outputs) = onnx.helper, ports(policy)
     # The converter's own names, such as in_0, could clash with a user's keys.
     onnx.compose.add_prefix_graph(graph, "upswing/", inplace=True)
 
@@ -49,22 +66,29 @@ def _give_interface(onnx: Any, graph: Any, policy: Policy) -> list[str]:
         element = make.np_dtype_to_tensor_dtype(np.dtype(leaf.dtype))
         return make.make_tensor_value_info(name, element, ["batch", *leaf.shape])
 
-    for inner, leaf in zip(graph.input, policy.encoder.layout.leaves, strict=True):
+    for inner, leaf in zip(graph.input, inputs.values(), strict=True):
         graph.node.insert(0, make.make_node("Cast", [leaf.name], [inner.name], to=inner.type.tensor_type.elem_type))
         inner.CopyFrom(port(leaf.name, leaf))
-    for inner, leaf in zip(graph.output, policy.action_layout.leaves, strict=True):
-        outer = port(f"action.{leaf.name}" if leaf.name in taken else leaf.name, leaf)
-        graph.node.append(make.make_node("Cast", [inner.name], [outer.name], to=outer.type.tensor_type.elem_type))
+    for inner, (name, leaf) in zip(graph.output, outputs.items(), strict=True):
+        outer = port(name, leaf)
+        cast = f"upswing/cast/{name}" if leaf.dtype == "float64" else name
+        graph.node.append(make.make_node("Cast", [inner.name], [cast], to=outer.type.tensor_type.elem_type))
+        if leaf.dtype == "float64":
+            # As in `act`: a range can be too narrow to hold any float32.
+            low, high, raised = (f"upswing/{part}/{name}" for part in ("low", "high", "raised"))
+            for bound, values in ((low, leaf.low), (high, leaf.high)):
+                graph.initializer.append(onnx.numpy_helper.from_array(np.reshape(values, leaf.shape), bound))
+            graph.node.append(make.make_node("Max", [cast, low], [raised]))
+            graph.node.append(make.make_node("Min", [raised, high], [name]))
         inner.CopyFrom(outer)
-    return [output.name for output in graph.output]
 
 
-def _verify(session: Any, policy: Policy, names: list[str]) -> None:
+def _verify(session: Any, policy: Policy) -> None:
     layout = policy.encoder.layout
     sample = sample_observations(policy, _CHECKED_ROWS)
     sample = {leaf.name: sample[leaf.name].astype(leaf.dtype) for leaf in layout.leaves}
     expected = policy.act(layout.join(sample))
-    for leaf, found in zip(policy.action_layout.leaves, session.run(names, sample), strict=True):
+    for leaf, found in zip(policy.action_layout.leaves, session.run(None, sample), strict=True):
         wanted = leaf.find(expected).astype(float)
         close = np.isclose(found, wanted, rtol=0, atol=1e-3 * np.abs(wanted).max() + 1e-5)
         # A near tie between two options may fall either way.
