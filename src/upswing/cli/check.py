@@ -18,5 +18,7 @@ def run(options: dict[str, Any]) -> int:
         print(f"{level}: {message}")
     if report.ok:
         print(f"speed: {report.steps_per_second:,.0f} steps/s ({report.steps:,} steps, {report.episodes:,} episodes)")
+        if report.compiled:
+            print("That is one step per call. Training compiles whole rollouts of a JAX env, and is far faster.")
     print(f"{report.env} {'can' if report.ok else 'cannot'} be trained on{'' if report.ok else ' yet'}.")
     return 0 if report.ok else 1

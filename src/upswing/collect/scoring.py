@@ -14,7 +14,7 @@ from upswing.core.clock import Clock
 from upswing.core.programs import Program, as_key
 from upswing.core.seeding import env_seeds
 from upswing.core.spaces import Arrays
-from upswing.envs.contract import Fault, Pool, blaming, check_values
+from upswing.envs.contract import Fault, Pool, blaming, check_values, find_fault
 from upswing.envs.jax_env import CompiledEnv
 from upswing.envs.source import Source
 from upswing.networks.policy import Policy
@@ -51,15 +51,21 @@ def _play_compiled(env: CompiledEnv, sample: bool, policy: Policy, seeds: Any, c
         key = as_key(jnp.stack([jnp.zeros_like(seed), seed]))
 
         def advance(loop: Any) -> Any:
-            state, total, _ = loop
+            state, total, *_ = loop
             step_key, action_key = jax.random.split(jax.random.fold_in(key, state.elapsed + 1))
             action = policy.decide(state.observation, key=action_key if sample else None)
             state, outcome = env.step(step_key, state, {name: array[0] for name, array in action.items()})
-            return state, total + outcome.reward, outcome.terminated | outcome.truncated
+            return state, total + outcome.reward, outcome.terminated | outcome.truncated, outcome.reward
 
-        start = env.reset(jax.random.fold_in(key, 0)), jnp.float32(0), jnp.bool(False)
-        state, total, done = jax.lax.while_loop(lambda loop: ~loop[2] & (loop[0].elapsed < cap), advance, start)
-        return total, state.elapsed, ~done
+        def goes_on(loop: Any) -> Any:
+            """An episode also stops at a value that is not finite, which the caller then finds."""
+            state, _, done, reward = loop
+            finite = jnp.stack([jnp.isfinite(array).all() for array in (reward, *state.observation.values())])
+            return ~done & (state.elapsed < cap) & finite.all()
+
+        start = env.reset(jax.random.fold_in(key, 0)), jnp.float32(0), jnp.bool(False), jnp.float32(0)
+        state, total, done, reward = jax.lax.while_loop(goes_on, advance, start)
+        return (total, state.elapsed, ~done), reward, state.observation
 
     return jax.vmap(episode)(seeds)
 
@@ -67,6 +73,10 @@ def _play_compiled(env: CompiledEnv, sample: bool, policy: Policy, seeds: Any, c
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _decide(structure: Any, sample: bool, leaves: list[Any], observation: Arrays, key: Any) -> Arrays:
     return jax.tree.unflatten(structure, leaves).decide(observation, key=as_key(key) if sample else None)
+
+
+def _in_episode(step: int) -> str:
+    return f"at step {step} of an evaluation episode"
 
 
 class Scorer:
@@ -90,8 +100,6 @@ class Scorer:
             play = self._host_round if self._pool else self._compiled_round
             rounds = [play(policy, seeds[i : i + lanes], episodes - i) for i in range(0, episodes, lanes)]
             returns, lengths, capped = (np.concatenate(column)[:episodes] for column in zip(*rounds, strict=True))
-            if not np.isfinite(returns).all():
-                raise Fault("an episode's return is not finite, so a 'reward' was not")
         if capped.any() and not self._warned:
             self._warned = True
             logging.getLogger("upswing").warning(
@@ -105,7 +113,10 @@ class Scorer:
             self._pool.close()
 
     def _compiled_round(self, policy: Policy, seeds: list[int], wanted: int) -> Round:
-        return jax.device_get(self._program(policy, np.array(seeds, np.uint32), np.int32(self.cap)))
+        played, reward, last = jax.device_get(self._program(policy, np.array(seeds, np.uint32), np.int32(self.cap)))
+        if fault := find_fault(self.source.layouts.observation, reward, last):
+            raise Fault(fault[1]).at(self.source.name, _in_episode(played[1][fault[0]]))
+        return played
 
     def _host_round(self, policy: Policy, seeds: list[int], wanted: int) -> Round:
         assert self._pool
@@ -114,8 +125,9 @@ class Scorer:
         returns, lengths, active = np.zeros(len(seeds)), np.zeros(len(seeds), int), np.arange(len(seeds)) < wanted
         for time in range(self.cap):
             actions = self._program(leaves, observation, np.array([seeds[0], time], np.uint32))
-            moved = self._pool.step(policy.in_env_types(actions), active)
-            check_values(self.source.layouts.observation, moved.reward, moved.observation)
+            with blaming(self.source.name, _in_episode(time + 1)):
+                moved = self._pool.step(policy.in_env_types(actions), active)
+                check_values(self.source.layouts.observation, moved.reward, moved.observation)
             returns += np.where(active, moved.reward, 0)
             lengths += active
             observation, active = moved.observation, active & ~(moved.terminated | moved.truncated)

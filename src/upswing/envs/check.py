@@ -1,6 +1,5 @@
 """What is wrong with an env, found by stepping it with random actions."""
 
-import copy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ import jax
 import numpy as np
 
 from upswing.core.errors import EnvError
-from upswing.core.spaces import Arrays, Layout
+from upswing.core.spaces import Arrays, Layout, Leaf
 from upswing.envs import saved_state
 from upswing.envs.contract import Fault, Pool, check_values
 from upswing.envs.local_pool import LocalPool
@@ -20,6 +19,7 @@ from upswing.envs.stepped import SteppedJaxEnv
 from upswing.envs.vector_pool import VectorPool, is_envpool
 
 _REPLAYED_STEPS = 20
+Timer = Callable[[], float]
 
 
 class Finding(NamedTuple):
@@ -34,6 +34,8 @@ class CheckReport:
     steps: int = 0
     episodes: int = 0
     steps_per_second: float | None = None
+    compiled: bool = False
+    """A JAX env is checked one step per call, so it trains far faster than `steps_per_second`."""
 
     @property
     def ok(self) -> bool:
@@ -52,6 +54,8 @@ class _Watched(gymnasium.Env):
         self.env, self.layout, self.report = env, layout, report
         self._previous: list[Any] = []
         self._outside: set[str] = set()
+        self.seconds = 0.0
+        """Time spent on looking, which is no part of the env's speed."""
 
     def reset(self, **arguments: Any) -> Any:
         return self._look(self.env.reset(**arguments))
@@ -60,9 +64,14 @@ class _Watched(gymnasium.Env):
         return self._look(self.env.step(action))
 
     def _look(self, result: Any) -> Any:
-        if not (isinstance(result, tuple) and len(result) in (2, 5) and isinstance(result[-1], dict)):
-            return result
-        arrays = [leaf.pick(result[0]) for leaf in self.layout.leaves]
+        started = time.perf_counter()
+        if isinstance(result, tuple) and len(result) in (2, 5) and isinstance(result[-1], dict):
+            self._check_observation(result[0])
+        self.seconds += time.perf_counter() - started
+        return result
+
+    def _check_observation(self, observation: Any) -> None:
+        arrays = [leaf.pick(observation) for leaf in self.layout.leaves]
         for leaf, array, (before, was) in zip(self.layout.leaves, arrays, self._previous, strict=False):
             if np.shares_memory(array, before) and not np.array_equal(before, was, equal_nan=True):
                 self.report.add(
@@ -74,12 +83,13 @@ class _Watched(gymnasium.Env):
         for leaf, array in zip(self.layout.leaves, arrays, strict=True):
             if not leaf.discrete and array.shape == leaf.shape and leaf.name not in self._outside:
                 self._check_box(leaf.name, leaf.find(self.env.observation_space), array)
-        return result
 
     def _check_box(self, name: str, space: Any, array: np.ndarray) -> None:
-        if array.dtype.kind != space.dtype.kind or array.dtype.itemsize > space.dtype.itemsize:
+        differs = array.dtype.kind != space.dtype.kind or array.dtype.itemsize > space.dtype.itemsize
+        # A JAX env's observation is seen only after it has been converted.
+        if differs and not isinstance(self.env, SteppedJaxEnv):
             self.report.add("note", f"'{name}' is {array.dtype}, but its space says {space.dtype}. Convert it.")
-        slack = 1e-6 * np.abs(array.astype(float))
+        slack = np.where(np.isfinite(array), 1e-6 * np.abs(array.astype(float)), 0)
         if (outside := (array + slack < space.low) | (array - slack > space.high)).any():
             self._outside.add(name)
             low, high, value = space.low[outside][0], space.high[outside][0], array[outside][0]
@@ -90,13 +100,13 @@ class _Watched(gymnasium.Env):
 
 def inspect_env(source: Source, steps: int, seconds: float) -> CheckReport:
     """Take up to `steps` random steps, for up to about `seconds`, then some of them again to test the seeding."""
-    report = CheckReport(source.name)
+    report, replay = CheckReport(source.name, compiled=source.kind == "compiled"), CheckReport(source.name)
     try:
-        pool = _open_watched(source, report)
-        trace, durations = _walk(pool, source, report, steps, seconds)
+        pool, timer = _open_watched(source, report)
+        trace, durations = _walk(pool, timer, source, report, steps, seconds)
         report.steps_per_second = pool.lanes / max(float(np.median(durations)), 1e-9)
         if not is_envpool(source.env):
-            again, _ = _walk(pool, source, CheckReport(source.name), min(len(durations), _REPLAYED_STEPS), np.inf)
+            again, _ = _walk(pool, timer, source, replay, min(len(durations), _REPLAYED_STEPS), np.inf)
             if not all(map(np.array_equal, jax.tree.leaves(trace), jax.tree.leaves(again))):
                 report.add(
                     "warning",
@@ -104,7 +114,9 @@ def inspect_env(source: Source, steps: int, seconds: float) -> CheckReport:
                     "super().reset(seed=seed), and draw every random number from self.np_random.",
                 )
     except Fault as fault:
-        report.add("error", str(Fault(fault.problem).at(source.name, f"at step {report.steps} of a check")))
+        step = report.steps + replay.steps
+        when = f"at step {step} of a check" if step else "at the start"
+        report.add("error", str(Fault(fault.problem).at(source.name, when)))
     except EnvError as error:
         report.add("error", str(error))
     return report
@@ -131,25 +143,33 @@ def check_source(source: Source, steps: int, seconds: float) -> CheckReport:
     return report
 
 
-def _open_watched(source: Source, report: CheckReport) -> Pool:
+def _open_watched(source: Source, report: CheckReport) -> tuple[Pool, Timer]:
+    """A pool, and a timer that stands still while its env is being watched."""
     if source.kind == "vector":
-        return VectorPool(source.env, source.layouts)
+        return VectorPool(source.env, source.layouts), time.perf_counter
     env = SteppedJaxEnv(source) if source.kind == "compiled" else source.env
-    return LocalPool([_Watched(env, source.layouts.observation, report)], source.layouts, owned=False)
+    watched = _Watched(env, source.layouts.observation, report)
+    return LocalPool([watched], source.layouts, owned=False), lambda: time.perf_counter() - watched.seconds
 
 
 def _random_actions(source: Source, lanes: int) -> Callable[[], Arrays]:
-    space = copy.deepcopy(source.space("action"))
-    space.seed(0)
-
-    def draw() -> Arrays:
-        samples = [space.sample() for _ in range(lanes)]
-        return {leaf.name: np.stack([leaf.find(one) for one in samples]) for leaf in source.layouts.action.leaves}
-
-    return draw
+    rng = np.random.default_rng(0)
+    return lambda: {leaf.name: _draw(leaf, lanes, rng) for leaf in source.layouts.action.leaves}
 
 
-def _walk(pool: Pool, source: Source, report: CheckReport, steps: int, seconds: float) -> tuple[list[Any], list[float]]:
+def _draw(leaf: Leaf, lanes: int, rng: np.random.Generator) -> np.ndarray:
+    """Uniform, but near zero where there is no bound: the space's own sample can be 1e38, which no policy gives."""
+    low, high = np.array(leaf.low, float), np.array(leaf.high, float)
+    bounded, centre = (low > -leaf.horizon) & (high < leaf.horizon), np.clip(0, low, high)
+    low = np.where(bounded, low, np.maximum(low, centre - 1))
+    high = np.where(bounded, high, np.minimum(high, centre + 1))
+    values = rng.uniform(low, high + leaf.whole, (lanes, leaf.size))
+    return (np.floor(values) if leaf.whole else values).astype(leaf.dtype).reshape(lanes, *leaf.shape)
+
+
+def _walk(
+    pool: Pool, timer: Timer, source: Source, report: CheckReport, steps: int, seconds: float
+) -> tuple[list[Any], list[float]]:
     draw, layout = _random_actions(source, pool.lanes), source.layouts.observation
     trace: list[Any] = [pool.reset(list(range(pool.lanes)))]
     check_values(layout, None, trace[0])
@@ -157,9 +177,9 @@ def _walk(pool: Pool, source: Source, report: CheckReport, steps: int, seconds: 
     deadline = time.perf_counter() + seconds
     while len(durations) < steps and (len(durations) < 2 or time.perf_counter() < deadline):
         report.steps += 1
-        actions, started = draw(), time.perf_counter()
+        actions, started = draw(), timer()
         step = pool.step(actions)
-        durations.append(time.perf_counter() - started)
+        durations.append(timer() - started)
         check_values(layout, step.reward, step.final_observation, step.observation)
         report.episodes += int((step.terminated | step.truncated).sum())
         if len(trace) <= _REPLAYED_STEPS:

@@ -38,9 +38,7 @@ class CompiledEnv:
             lambda k, s, a: self._step(k, self._step(k, s, a)[0], a)[0], key, first, action
         )
         start, later = (jax.tree.map(lambda array: array.shape, state.inner) for state in (first, self.state_shapes))
-        if jax.tree.structure(first) != jax.tree.structure(self.state_shapes) or _shapes(first) != _shapes(
-            self.state_shapes
-        ):
+        if _form(first) != _form(self.state_shapes):
             raise Fault(f"reset() and step() give states of different forms: {start} and {later}")
 
     def reset(self, key: PRNGKeyArray) -> EnvState:
@@ -91,8 +89,8 @@ class CompiledEnv:
         }
 
 
-def _shapes(tree: Any) -> list[tuple[int, ...]]:
-    return [array.shape for array in jax.tree.leaves(tree)]
+def _form(tree: Any) -> tuple[Any, list[tuple[int, ...]]]:
+    return jax.tree.structure(tree), [array.shape for array in jax.tree.leaves(tree)]
 
 
 def _shaped(value: Any, shape: tuple[int, ...], name: str) -> Array:

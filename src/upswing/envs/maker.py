@@ -1,12 +1,13 @@
 """A recipe for an env, which can be followed any number of times, here or in a worker."""
 
+import copy
 import inspect
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cloudpickle
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from upswing.core import references
 from upswing.core.errors import EnvError, UpswingError, describe_exception, missing_extra, nearest
@@ -24,7 +25,12 @@ class Maker:
     _made: list[Any] = field(default_factory=list, compare=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Maker, (self.name, self.recipe, self.kwargs, self.max_episode_steps)
+        recipe: Any = self.recipe
+        if isinstance(self.recipe, EnvSpec) and isinstance(self.recipe.entry_point, str):
+            # A name such as __main__:Room means nothing in another process, but the class itself can be sent.
+            recipe = copy.copy(recipe)
+            recipe.entry_point = load_env_creator(self.recipe.entry_point)
+        return Maker, (self.name, recipe, self.kwargs, self.max_episode_steps)
 
     def make(self) -> Any:
         """A host env that no earlier call gave."""

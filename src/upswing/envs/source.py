@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import gymnasium
@@ -66,8 +66,9 @@ class Source:
     @functools.cached_property
     def compiled(self) -> CompiledEnv:
         with blaming(self.name, "while being traced"):
-            if type(self.env) in BUILT_IN.values():
-                return _compile_built_in(type(self.env), self.layouts, self.time_limit)
+            task: Any = type(self.env)
+            if task in BUILT_IN.values():
+                return _compile_built_in(task, self.layouts, self.time_limit)
             return CompiledEnv(self.env, self.layouts, self.time_limit)
 
     @property
@@ -124,6 +125,9 @@ def open_source(env: Any, settings: EnvSettings, render_mode: str | None = None)
     if maker and render_mode:
         maker = maker.rendering(render_mode)
     made = maker.construct() if maker else references.load(env)
+    if not (isinstance(env, str | EnvSpec) or getattr(env, "__name__", "").isidentifier()):
+        name = _name_of_made(made)
+        maker = maker and replace(maker, name=name)
     made = GymnaxEnv(made) if is_gymnax(made) else made
     kind = _kind_of(made, name)
     if kind == "vector" and settings.max_episode_steps:
@@ -146,6 +150,13 @@ def _is_recipe(candidate: Any) -> bool:
     return isinstance(candidate, type) or (callable(candidate) and not hasattr(candidate, "step"))
 
 
+def _name_of_made(env: Any) -> str:
+    """An instance, a lambda or a partial has no name that says which env it is, and nor has a wrapper."""
+    core = env[0] if is_gymnax(env) and isinstance(env, tuple) else getattr(env, "unwrapped", env)
+    spec = getattr(core, "spec", None)
+    return spec.id if isinstance(spec, EnvSpec) else type(core).__name__
+
+
 def _kind_of(env: Any, name: str) -> Literal["compiled", "host", "vector"]:
     if hasattr(env, "possible_agents"):
         raise EnvError(f"{name} is a PettingZoo env. Several agents are not supported.")
@@ -155,9 +166,15 @@ def _kind_of(env: Any, name: str) -> Literal["compiled", "host", "vector"]:
         raise EnvError(f"{name} is not a Gymnasium vector env. Pass the class or factory of one env instead.")
     if not (callable(getattr(env, "reset", None)) and callable(getattr(env, "step", None))):
         raise EnvError(f"{name} is not an env: it gives a {type(env).__name__}, which has no reset and step methods.")
-    if isinstance(env, gymnasium.Env):
-        return "host"
-    return "compiled" if len(inspect.signature(env.step).parameters) >= 3 else "host"
+    return "compiled" if _required_arguments(env.step) >= 3 else "host"
+
+
+def _required_arguments(method: Any) -> int:
+    try:
+        parameters = inspect.signature(method).parameters.values()
+    except ValueError:  # A method from a C extension has no signature.
+        return 0
+    return sum(p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)
 
 
 def _declared_limit(env: Any) -> int | None:

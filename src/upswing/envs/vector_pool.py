@@ -9,6 +9,8 @@ from upswing.core.errors import EnvError
 from upswing.core.spaces import Arrays
 from upswing.envs.contract import Fault, InfoTotals, Layouts, Transition, unpack_reset, unpack_step
 
+_ENVPOOL_BOOKKEEPING = ("env_id", "elapsed_step")
+
 
 def is_envpool(env: Any) -> bool:
     return all(hasattr(env, name) for name in ("send", "recv", "config"))
@@ -36,8 +38,11 @@ class VectorPool:
         self.lanes, self.mode = lanes_of(env), autoreset_mode(env)
         self._restarting = np.zeros(self.lanes, bool)
         self._info = InfoTotals()
+        self._ignored_info = _ENVPOOL_BOOKKEEPING if is_envpool(env) else ()
+        self._suspects: list[tuple[str, np.ndarray, np.ndarray]] = []
 
     def reset(self, seeds: list[int]) -> Arrays:
+        self._suspects = []
         self._restarting = np.zeros(self.lanes, bool)
         if is_envpool(self.env):
             return self._reset()
@@ -54,8 +59,7 @@ class VectorPool:
             terminated, truncated = (valid & np.asarray(x, bool).reshape(self.lanes) for x in (terminated, truncated))
             done = terminated | truncated
             if self.mode == AutoresetMode.SAME_STEP:
-                for lane in np.flatnonzero(done).tolist():
-                    layout.write(info["final_obs"][lane], final, lane)
+                self._read_final(info, done, observation, final)
         except Exception as error:
             raise Fault.of(error, "step") from error
         if self.mode == AutoresetMode.SAME_STEP:
@@ -89,8 +93,27 @@ class VectorPool:
         except Exception as error:
             raise Fault.of(error, "reset") from error
 
+    def _read_final(self, info: dict[Any, Any], done: np.ndarray, observation: Arrays, into: Arrays) -> None:
+        """Same-step mode resets before anything copies the final observation, so a reused array has lost it.
+
+        Such an array equals the next episode's first observation, and changes again at the next step.
+        """
+        for name, array, was in self._suspects:
+            if not np.array_equal(array, was):
+                raise EnvError(
+                    f"'{name}' is one array, changed in place, so same-step autoreset loses each episode's final "
+                    "observation. Return a copy, or use another autoreset mode."
+                )
+        layout, self._suspects = self.layouts.observation, []
+        for lane in np.flatnonzero(done).tolist():
+            layout.write(info["final_obs"][lane], into, lane)
+            for leaf in layout.leaves:
+                if np.array_equal(into[leaf.name][lane], observation[leaf.name][lane]):
+                    array = leaf.pick(info["final_obs"][lane])
+                    self._suspects.append((leaf.name, array, array.copy()))
+
     def _count_info(self, info: dict[Any, Any], rows: np.ndarray, done: np.ndarray) -> None:
         for key, values in info.items():
             is_numeric = isinstance(values, np.ndarray) and values.shape == rows.shape and values.dtype.kind in "fiub"
-            if is_numeric and not str(key).startswith("_"):
+            if is_numeric and not str(key).startswith("_") and key not in self._ignored_info:
                 self._info.add_batch(key, values, rows & info.get(f"_{key}", True), done)

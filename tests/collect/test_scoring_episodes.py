@@ -1,0 +1,68 @@
+import jax
+import numpy as np
+import pytest
+from fake_envs import TINY, Counter, counter_policy
+from fake_jax_envs import JaxCounter, RandomGoal
+
+import upswing
+
+
+class ShortOrLong(Counter):
+    def reset(self, *, seed=None, options=None):
+        result = super().reset(seed=seed)
+        self.length = self.np_random.choice([1, 100])
+        return result
+
+
+class JaxShortOrLong(JaxCounter):
+    def reset(self, key):
+        return (0, 1 + 99 * jax.random.bernoulli(key)), np.zeros(1)
+
+    def step(self, key, state, action):
+        count = state[0] + 1
+        return (count, state[1]), np.zeros(1), count, count == state[1], False
+
+
+@pytest.mark.parametrize("env", [ShortOrLong, JaxShortOrLong])
+def test_short_episodes_are_not_favoured(env):
+    result = upswing.evaluate(counter_policy(), env, episodes=203, workers=0)
+    assert set(zip(result.lengths, result.returns, strict=True)) == {(1, 1), (100, 5050)}
+    assert (len(result.returns), result.capped) == (203, 0)
+    # Half of them, within four standard deviations.
+    assert abs(result.lengths.count(100) - 101.5) < 4 * np.sqrt(203) / 2
+
+
+@pytest.mark.parametrize("env", [Counter, JaxCounter])
+def test_an_env_that_never_ends_is_cut_at_a_stated_cap(env, caplog):
+    settings = {"episodes": 3, "max_steps": 20, "env_kwargs": {"length": -1}, "workers": 0}
+    result = upswing.evaluate(counter_policy(), env, **settings)
+    assert (result.returns, result.lengths, result.capped) == ([210] * 3, [20] * 3, 3)
+    assert "3 of 3 evaluation episodes had not ended after 20 steps" in caplog.text
+    limited = upswing.evaluate(counter_policy(), env, max_episode_steps=30, **settings)
+    assert (limited.lengths, limited.capped) == ([30] * 3, 0)
+
+
+def test_neighbouring_seeds_share_no_stream_in_training_or_evaluation():
+    def seeds_used(seed):
+        used = []
+
+        class Recorded(Counter):
+            def reset(self, *, seed=None, options=None):
+                used.append(seed)
+                return super().reset(seed=seed)
+
+        settings = TINY | {"num_envs": 8, "eval_every": 96, "eval_episodes": 8, "score_episodes": 8}
+        upswing.train(Recorded, steps=96, seed=seed, **settings)
+        # The checks at the start use seed 0, on an env that is then thrown away.
+        return [seed for seed in used if seed not in (None, 0)]
+
+    first, second = seeds_used(0), seeds_used(1)
+    assert len(first) == len(second) == 24
+    assert len({*first, *second}) == 48
+    assert seeds_used(0) == first
+
+
+def test_compiled_episodes_are_distinct_and_repeat_with_their_seed():
+    first, again, second = (upswing.evaluate(counter_policy(), RandomGoal, 12, seed=s).returns for s in (0, 0, 1))
+    assert first == again
+    assert len({*first, *second}) == 24
