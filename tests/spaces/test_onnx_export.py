@@ -132,6 +132,12 @@ def test_only_an_onnx_file_is_overwritten(tmp_path):
     assert exported(counter_policy(), tmp_path).get_inputs()[0].name == "observation"
 
 
+def test_a_converter_that_does_not_fit_this_jax_is_explained(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    with pytest.raises(upswing.UpswingError, match="needs Flax, which cannot be imported with JAX"):
+        upswing.export_onnx(counter_policy(), tmp_path / "policy.onnx")
+
+
 def test_a_path_in_place_of_the_policy_is_explained(tmp_path):
     with pytest.raises(upswing.UpswingError, match="load_policy"):
         upswing.export_onnx("runs/first", tmp_path / "policy.onnx")

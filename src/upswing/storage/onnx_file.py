@@ -1,5 +1,6 @@
 """A policy as one ONNX file, which needs only onnxruntime and NumPy."""
 
+import importlib
 import json
 import os
 from pathlib import Path
@@ -28,6 +29,7 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
             f"{path} exists and is not an ONNX file, so it is left as it is. Give a name that ends in .onnx."
         )
     jax2onnx, onnx, runtime = (import_extra(m, "onnx", "ONNX export") for m in ("jax2onnx", "onnx", "onnxruntime"))
+    _check_converter()
     inputs, outputs = policy.encoder.layout.leaves, policy.action_layout.leaves
     frozen = jax.device_get(policy)
 
@@ -54,6 +56,17 @@ def ports(policy: Policy) -> tuple[dict[str, Leaf], dict[str, Leaf]]:
     while any(prefix + leaf.name in inputs for leaf in actions):
         prefix += "action."
     return inputs, {prefix + leaf.name: leaf for leaf in actions}
+
+
+def _check_converter() -> None:
+    """jax2onnx needs Flax, which lags behind new JAX releases, and would report that as a fault of the network."""
+    try:
+        importlib.import_module("flax.nnx")
+    except ImportError as error:
+        raise UpswingError(
+            f"ONNX export needs Flax, which cannot be imported with JAX {jax.__version__} ({error}). "
+            'Upgrade flax, or export the saved policy where an older JAX is installed: pip install "jax<0.12".'
+        ) from error
 
 
 def _give_interface(onnx: Any, graph: Any, policy: Policy) -> None:
