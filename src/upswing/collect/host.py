@@ -61,9 +61,11 @@ class HostCollector:
         with self.clock.measure("acting"):
             leaves, noise = jax.device_put(jax.tree.leaves(policy)), jax.device_get(self._noise(policy, key))
             observation, rows, env_seconds = state.arrays, [], 0.0
+            # Equinox builds a new object at each lookup of a method.
+            in_env_types = policy.in_env_types
             for index in range(self.steps):
                 action, legal = self._sample(leaves, observation, [part[index] for part in noise])
-                legal = policy.in_env_types(legal)
+                legal = in_env_types(legal)
                 started = time.perf_counter()
                 moved = self._step(legal, step, index)
                 env_seconds += time.perf_counter() - started

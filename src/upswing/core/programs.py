@@ -1,7 +1,8 @@
-"""Compiling: XLA's options, and the persistent cache."""
+"""Compiling: JAX's and XLA's options, and the persistent cache."""
 
 import contextlib
 import logging
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,20 @@ from upswing.core.clock import Clock
 def as_key(data: Any) -> jax.Array:
     """A typed key from its two stored words, whatever generator the process defaults to."""
     return jax.random.wrap_key_data(data, impl="threefry2x32")
+
+
+def start_backend() -> None:
+    """If JAX has not started yet, start it so that CPU programs run in the calling thread.
+
+    Handing each call to another thread triples the cost of acting on a host env, and we wait for every result anyway.
+    """
+    option = "jax_cpu_enable_async_dispatch"
+    before = jax.config.values[option]
+    jax.config.update(option, before and option.upper() in os.environ)
+    try:
+        jax.devices()
+    finally:
+        jax.config.update(option, before)
 
 
 class Program:

@@ -15,6 +15,7 @@ from upswing.collect.host import HostCollector
 from upswing.collect.scoring import Evaluation, Scorer
 from upswing.core.clock import Clock
 from upswing.core.errors import EnvError, SettingError, StorageError
+from upswing.core.programs import start_backend
 from upswing.core.seeding import Stream, stream_key
 from upswing.envs.check import inspect_env
 from upswing.envs.source import Source, open_source
@@ -44,6 +45,7 @@ class Engine:
         has_spare_cores: bool = True,
     ) -> None:
         self.clock = Clock()
+        start_backend()
         self.source = source = open_source(config.env, config.env_settings)
         resources.callback(source.close)
         self.config = config = config.with_lanes(source.fixed_lanes, source.name)

@@ -9,7 +9,7 @@ from upswing.collect.scoring import Evaluation, Scorer
 from upswing.core import references
 from upswing.core.clock import Clock
 from upswing.core.errors import EnvError, SettingError, nearest
-from upswing.core.programs import persistent_cache
+from upswing.core.programs import persistent_cache, start_backend
 from upswing.core.seeding import Stream, stream_key
 from upswing.envs.check import CheckReport, check_source
 from upswing.envs.source import Source, open_source
@@ -64,6 +64,7 @@ def as_setting(name: str, value: Any, like: str) -> Any:
 def open_pair(
     policy: Any, env: Any, env_settings: dict[str, Any], allow_code: bool, render_mode: str | None = None
 ) -> tuple[Policy, Source]:
+    start_backend()
     stored: dict[str, Any] = {}
     if not isinstance(policy, Policy):
         if not isinstance(policy, str | os.PathLike):
