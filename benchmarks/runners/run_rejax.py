@@ -1,0 +1,53 @@
+"""The job in Rejax."""
+
+import time
+from typing import Any
+
+import jax
+import job as work
+from rejax import PPO
+from rejax.evaluate import evaluate
+
+job = work.read_job()
+chunk = job.steps if job.target is None else work.ROLLOUTS_PER_EVALUATION * job.rollout
+
+
+def score(algorithm: Any, state: Any, key: Any) -> Any:
+    if job.target is None:
+        return ()
+
+    def act(observation: Any, key: Any) -> Any:
+        """Rejax's own `act` samples, and the others are scored on the mean action."""
+        features = algorithm.normalize_obs(state.obs_rms_state, observation)[None]
+        return algorithm.actor.apply(state.actor_ts.params, features, method="_action_dist").mode()[0]
+
+    return evaluate(act, key, algorithm.env, algorithm.env_params, work.EVALUATED_EPISODES, 200)[1].mean()
+
+
+algorithm = PPO.create(
+    env=job.env,
+    total_timesteps=chunk,
+    eval_freq=chunk,
+    skip_initial_evaluation=True,
+    num_envs=job.num_envs,
+    num_steps=job.rollout_steps,
+    num_minibatches=job.rollout // work.MINIBATCH,
+    num_epochs=work.EPOCHS,
+    gamma=job.gamma,
+    learning_rate=job.learning_rate,
+    gae_lambda=work.GAE_LAMBDA,
+    clip_eps=work.CLIP_RANGE,
+    max_grad_norm=work.MAX_GRAD_NORM,
+    ent_coef=0.0,
+    normalize_observations=job.target is not None,
+    normalize_rewards=job.target is not None,
+    agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (job.width, job.width)},
+).replace(eval_callback=score)
+state = jax.jit(algorithm.init_state)(jax.random.PRNGKey(job.seed))
+train = jax.jit(lambda state: algorithm.train(train_state=state)).lower(state).compile()
+started, reached = time.perf_counter(), False
+while int(state.global_step) < job.steps and not reached:
+    state, scores = jax.block_until_ready(train(state))
+    reached = job.target is not None and float(scores[0]) >= job.target
+steps = int(state.global_step)
+work.answer(steps, int(state.actor_ts.step), steps / (time.perf_counter() - started), reached)
