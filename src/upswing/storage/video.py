@@ -34,4 +34,6 @@ def write_video(path: Path, frames: Iterator[np.ndarray], rate: float) -> None:
         stride = math.ceil(rate / _FASTEST_GIF)
         kept = itertools.islice(frames, None, None, stride)
         images = (Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE) for frame in kept)
-        next(images).save(partial, save_all=True, append_images=images, duration=1000 * stride / rate, loop=0)
+        next(images).save(
+            partial, save_all=True, append_images=images, duration=10 * round(100 * stride / rate), loop=0
+        )

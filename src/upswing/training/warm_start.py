@@ -25,6 +25,8 @@ def warm_start(agent: Agent, source: str) -> tuple[Agent, Any]:
             raise SettingError(
                 f"warm_start has another {role} space or other bounds ({theirs}) than this env ({layout})."
             )
+    if (header["architecture"]["network"] is None) != (ours.network_name is None):
+        raise SettingError("warm_start has another network than this run. Give this run the same setting network.")
     for name, value in header["architecture"].items():
         if name not in ("network", "learn_std") and ours.architecture.get(name) != value:
             raise SettingError(f"warm_start was trained with {name} = {value}. Give this run the same.")

@@ -1,0 +1,73 @@
+import os
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+from small_runs import ROLLOUT, SMALL, same_arrays, train_small
+from thermostat import Thermostat
+
+import upswing
+from upswing.analysis.statistics import mean_interval
+from upswing.core.seeding import Stream, env_seeds, stream_key
+from upswing.storage.checkpoint import Checkpoint
+from upswing.storage.tensors import write_tensors
+
+
+def train_seeds(env="Pendulum-v1", rollouts=2, **settings):
+    return upswing.train_seeds(env, steps=rollouts * ROLLOUT, **{**SMALL, "progress": False, **settings})
+
+
+def test_each_seed_is_the_run_that_it_would_be_alone(tmp_path):
+    results = train_seeds(seeds=3, seed=4, out=tmp_path, score_episodes=2)
+    assert [result.folder for result in results] == [tmp_path / f"seed-{seed}" for seed in (4, 5, 6)]
+    for result in results:
+        alone = train_small(rollouts=2, seed=result.seed, score_episodes=2)
+        assert same_arrays(upswing.load_policy(result.folder), alone.policy)
+        assert result.score == alone.score
+    with pytest.raises(upswing.UpswingError, match="already holds"):
+        train_seeds(seeds=2, seed=3, out=tmp_path)
+    assert not (tmp_path / "seed-3").exists()
+
+
+def test_vmapped_seeds_match_single_runs_and_one_diverging_stops_no_other(tmp_path):
+    for result in train_seeds(rollouts=1, seeds=3, out=tmp_path, vmap=True):
+        alone = train_small(rollouts=1, seed=result.seed).policy
+        for ours, theirs in zip(*map(jax.tree.leaves, (upswing.load_policy(result.folder), alone)), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-4)
+    path, header, tensors = Checkpoint.read(tmp_path / "seed-1" / "checkpoint.safetensors")
+    tensors["learner.algorithm.optimiser.mean"] *= np.nan
+    write_tensors(path, "checkpoint", 1, header, tensors)
+    results = upswing.resume_seeds(tmp_path, 3 * ROLLOUT, vmap=True, progress=False)
+    assert [bool(result.error) for result in results] == [False, True, False]
+    assert "diverged" in results[1].error
+    steps = [Checkpoint.read(result.folder / "checkpoint.safetensors").header["step"] for result in results]
+    assert steps == [3 * ROLLOUT, ROLLOUT, 3 * ROLLOUT]
+
+
+def test_a_seed_that_raises_or_crashes_stops_no_other(tmp_path):
+    raising, crashing = (env_seeds(stream_key(seed, Stream.RESET), 1)[0] for seed in (0, 1))
+
+    class Fragile(Thermostat):
+        def reset(self, *, seed=None, options=None):
+            if seed == raising:
+                raise ValueError("no licence")
+            if seed == crashing:
+                os._exit(7)
+            return super().reset(seed=seed)
+
+    results = train_seeds(Fragile, seeds=3, out=tmp_path)
+    assert "no licence" in results[0].error
+    assert "exited with code 7" in results[1].error
+    assert results[2].error is None
+    assert (results[2].folder / "policy.safetensors").exists()
+
+
+def test_seeds_cannot_share_an_instance(tmp_path):
+    with pytest.raises(upswing.UpswingError, match="Each seed needs its own"):
+        upswing.train_seeds(Thermostat(), seeds=2, out=tmp_path)
+
+
+def test_the_interval_is_scipys():
+    values = np.random.default_rng(0).normal(3, 2, 5)
+    assert mean_interval(values) == pytest.approx(stats.t.interval(0.95, 4, values.mean(), stats.sem(values)))
