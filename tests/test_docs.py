@@ -1,0 +1,69 @@
+"""The docs' examples run, and their tables and links are current. As a script, this rewrites the settings tables."""
+
+import re
+import shlex
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from upswing.cli import main as cli
+from upswing.cli.flags import setting_groups, show_default
+from upswing.training import config
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SETTINGS_PAGE, MARK = ROOT / "docs" / "settings.md", "<!-- generated -->\n"
+
+
+def blocks(page):
+    return re.findall(r"^```(python|sh|toml)\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def settings_page():
+    lines = []
+    for title, settings in setting_groups():
+        lines += ["", f"## {title}", "", "| setting | default | meaning |", "| --- | --- | --- |"]
+        for setting in settings:
+            choices = f" One of `{'`, `'.join(setting.choices)}`." if setting.choices else ""
+            default = "" if "Left out" in setting.help else f"`{show_default(setting)}`"
+            lines.append(f"| `{setting.name}` | {default} | {setting.help}{choices} |")
+    return SETTINGS_PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
+
+
+def test_the_settings_page_is_current():
+    assert SETTINGS_PAGE.read_text(encoding="utf-8") == settings_page()
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], anchor
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.stem)
+def test_examples_run(page, tmp_path, monkeypatch):
+    """Each training run is cut to one rollout. How well they learn is for benchmarks/learning.py."""
+    build = config.build
+    monkeypatch.setattr(config, "build", lambda group, values: build(group, values | {"steps": 1}))
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    names = {"__name__": "__main__"}
+    for language, code in blocks(page):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        elif language == "toml":
+            assert config.resolve_config(tomllib.loads(code)).given == tomllib.loads(code).keys() - {"env", "algo"}
+        else:
+            for line in re.findall(r"(?:^|&& )upswing (.*)", code, re.MULTILINE):
+                assert cli.run(shlex.split(line, comments=True)) == 0, line
+
+
+if __name__ == "__main__":
+    SETTINGS_PAGE.write_text(settings_page(), encoding="utf-8")
