@@ -57,7 +57,6 @@ OWN = {
         "baseline_gradient": False,
         "penalty_rule": "gradients",
         "penalty_weight": 0.5,
-        "min_penalty_weight": 1e-3,
         "max_penalty_weight": 1e3,
     },
 }

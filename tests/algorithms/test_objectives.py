@@ -110,6 +110,18 @@ def test_v_hat_is_the_exact_sum_over_discrete_actions():
     assert_allclose(taken, np.take_along_axis(values, batch.action[0], axis=1)[:, 0], atol=1e-6)
 
 
+def test_a_truncated_return_bootstraps_from_v_hat_of_the_final_observation():
+    algorithm = penalty(returns="gae", gamma=0.9)
+    agent = make_agent(DISCRETE, algorithm.critic_design)
+    rollout = make_rollout(agent)
+    states, _, rewards = samples_of(rollout)
+    final = {name: 1 - array for name, array in rollout.observation.items()}
+    rollout = rollout._replace(terminated=~rollout.valid, truncated=rollout.valid, final_observation=final)
+    outputs, chances = forward(agent.critic, 1 - states), special.softmax(forward(agent.policy.actor, 1 - states), 1)
+    v_hat = outputs[:, 0] + (chances * outputs[:, 1:]).sum(axis=1)
+    assert_allclose(prepare(algorithm, agent, rollout).target, rewards + 0.9 * v_hat, atol=1e-6)
+
+
 def test_v_hat_tends_to_the_integral_over_gaussian_actions():
     algorithm = penalty(value_samples=20_000)
     agent = make_agent(BOX, algorithm.critic_design, initial_std=0.8)

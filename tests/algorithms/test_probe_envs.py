@@ -125,7 +125,12 @@ def test_filler_rows_enter_no_loss_or_statistic(algo):
         BOX, algorithm.critic_design, hidden_sizes=(16,), weight_init="orthogonal", normalise_observations=True
     )
     rollout = make_rollout(agent, algorithm.rollout_steps, algorithm.num_envs)
-    valid = np.random.default_rng(0).random(rollout.valid.shape) < 0.7
+    # As from a vector env: an episode is truncated, and the row after it is filler.
+    ends = (np.random.default_rng(0).random(rollout.valid.shape) < 0.6) & (np.arange(len(rollout.valid)) % 2 == 0)[
+        :, None
+    ]
+    valid = ~np.roll(ends, 1, axis=0)
+    rollout = rollout._replace(terminated=np.zeros_like(ends), truncated=ends)
 
     def spoil(array):
         return np.where(valid.reshape(*valid.shape, *[1] * (array.ndim - 2)), array, 3 * array + 5)
@@ -138,5 +143,6 @@ def test_filler_rows_enter_no_loss_or_statistic(algo):
             flatten(learner.learn(start, one, 0.0, key))
             for one in (rollout._replace(valid=valid), spoiled._replace(valid=valid), spoiled)
         )
+    assert np.isfinite(clean).all()
     assert_array_equal(dirty, clean)
     assert not np.allclose(counted, clean)

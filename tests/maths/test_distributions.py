@@ -147,3 +147,9 @@ def test_joint_is_the_product_of_its_parts():
     continuous, discrete = sample(old, (np.ones(3), np.array([[5.0, 0, 0]])))
     assert_allclose(continuous, old_normal.mean() + old_normal.std(), rtol=1e-5)
     assert_array_equal(discrete, [0])
+
+
+def test_the_beta_kl_has_the_fisher_matrix_as_its_hessian_where_both_parameters_are_equal():
+    start = np.full((2, 1), 1.7, np.float32)
+    hessian = jax.jit(jax.hessian(lambda new: Beta(*start).kl(Beta(*new))))(start).reshape(2, 2)
+    assert_allclose(hessian, np.eye(2) * special.polygamma(1, 1.7) - special.polygamma(1, 3.4), rtol=1e-4)

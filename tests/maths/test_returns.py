@@ -76,7 +76,7 @@ def scaler_after(reward, done, valid=None, gamma=0.5):
     scaler = RewardScaler.empty(1)
     columns = lane(reward), lane(done, bool), lane(valid or [1] * len(reward), bool)
     for start in range(0, len(reward), 3):
-        scaler = observe(scaler, *(column[start : start + 3] for column in columns), gamma)
+        scaler, _ = observe(scaler, *(column[start : start + 3] for column in columns), gamma)
     return scaler
 
 

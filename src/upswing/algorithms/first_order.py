@@ -12,9 +12,11 @@ from jaxtyping import Array, PRNGKeyArray, Scalar
 from upswing.algorithms.base import Algorithm, Metrics
 from upswing.algorithms.batch import Batch, diagnostics, make_batch
 from upswing.algorithms.descent import BOTH, descend
+from upswing.core.errors import SettingError
 from upswing.core.rollout import Rollout
 from upswing.maths.adam import AdamState
 from upswing.networks.agent import Agent
+from upswing.settings.schedule import Schedule
 
 
 class FirstOrderState(NamedTuple):
@@ -30,6 +32,11 @@ class FirstOrder(Algorithm):
     def adaptive(self) -> tuple[str, ...]:
         """The float settings that `adapt` changes. Each starts at the user's value, and is logged."""
         return ()
+
+    def validate(self) -> None:
+        for name in self.adaptive:
+            if isinstance(getattr(self, name), Schedule):
+                raise SettingError(f"{name} is adapted by a rule, so it takes a first value and not a schedule.")
 
     def prepare(self, agent: Agent, rollout: Rollout, key: PRNGKeyArray) -> Batch:
         return make_batch(self, agent, rollout, key)

@@ -38,6 +38,7 @@ class Proximal(ProximalSettings, FirstOrder):
         return ("kl_weight",) if self.surrogate == "kl-adaptive" else ()
 
     def validate(self) -> None:
+        super().validate()
         for name in inspect.signature(self._surrogate()).parameters:
             if name not in _ARGUMENTS:
                 offered = ", ".join(_ARGUMENTS)

@@ -123,10 +123,11 @@ class Scorer:
         leaves, observation = jax.device_put(jax.tree.leaves(policy)), self._pool.reset(seeds)
         check_values(self.source.layouts.observation, None, observation)
         returns, lengths, active = np.zeros(len(seeds)), np.zeros(len(seeds), int), np.arange(len(seeds)) < wanted
+        in_env_types = policy.in_env_types
         for time in range(self.cap):
             actions = self._program(leaves, observation, np.array([seeds[0], time], np.uint32))
             with blaming(self.source.name, _in_episode(time + 1)):
-                moved = self._pool.step(policy.in_env_types(actions), active)
+                moved = self._pool.step(in_env_types(actions), active)
                 check_values(self.source.layouts.observation, moved.reward, moved.observation)
             returns += np.where(active, moved.reward, 0)
             lengths += active

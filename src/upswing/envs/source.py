@@ -10,6 +10,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from upswing.core import references
+from upswing.core.child import available_cores
 from upswing.core.errors import EnvError, SettingError
 from upswing.core.spaces import Layout
 from upswing.envs.classic import BUILT_IN
@@ -103,10 +104,6 @@ class Source:
         worthwhile = workers > 1 and self.step_seconds * lanes > _WORKER_THRESHOLD_SECONDS
         assert self.maker
         return workers if worthwhile and os.name == "posix" and self.maker.can_travel() else 0
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def open_source(env: Any, settings: EnvSettings, render_mode: str | None = None) -> Source:

@@ -54,6 +54,19 @@ class Gaussian(eqx.Module):
         return jnp.sum(0.5 * (jnp.expm1(2 * log_ratio) + z * z) - log_ratio, axis=-1)
 
 
+@jax.custom_jvp
+def _log_beta(a: Array, b: Array) -> Array:
+    """JAX's `betaln` sorts its arguments, which makes its Hessian wrong at a = b, where every policy starts."""
+    return betaln(a, b)
+
+
+@_log_beta.defjvp
+def _log_beta_tangent(point: tuple[Array, Array], direction: tuple[Array, Array]) -> tuple[Array, Array]:
+    (a, b), (da, db) = point, direction
+    total = digamma(a + b)
+    return _log_beta(a, b), (digamma(a) - total) * da + (digamma(b) - total) * db
+
+
 class Beta(eqx.Module):
     """Independent Beta distributions on (0, 1). Its noise is the data of one key per sample."""
 
@@ -73,7 +86,7 @@ class Beta(eqx.Module):
 
     def log_prob(self, action: Array) -> Array:
         kernel = (self.alpha - 1) * jnp.log(action) + (self.beta - 1) * jnp.log1p(-action)
-        return jnp.sum(kernel - betaln(self.alpha, self.beta), axis=-1)
+        return jnp.sum(kernel - _log_beta(self.alpha, self.beta), axis=-1)
 
     def entropy(self) -> Array:
         return self._cross_entropy(self)
@@ -84,7 +97,7 @@ class Beta(eqx.Module):
     def _cross_entropy(self, other: "Beta") -> Array:
         total = digamma(self.alpha + self.beta)
         kernel = (other.alpha - 1) * (digamma(self.alpha) - total) + (other.beta - 1) * (digamma(self.beta) - total)
-        return jnp.sum(betaln(other.alpha, other.beta) - kernel, axis=-1)
+        return jnp.sum(_log_beta(other.alpha, other.beta) - kernel, axis=-1)
 
 
 class Categorical(eqx.Module):

@@ -51,17 +51,23 @@ class RewardScaler(NamedTuple):
         done: Bool[Array, "time lane"],
         valid: Bool[Array, "time lane"],
         gamma: ScalarLike,
-    ) -> "RewardScaler":
+    ) -> tuple["RewardScaler", Scalar]:
+        """The scaler after a rollout, and the scale that this rollout alone would give."""
         continues = jnp.concatenate([jnp.ones_like(done[:1]), ~done[:-1]])
         discounted = _accumulate(jnp.where(valid, reward, 0), gamma * continues, self.discounted, reverse=False)
-        moments = self.moments.merge(discounted.reshape(-1, 1), valid.reshape(-1).astype(reward.dtype))
-        return RewardScaler(moments, jnp.where(done[-1], 0, discounted[-1]))
+        values, weight = discounted.reshape(-1, 1), valid.reshape(-1).astype(reward.dtype)
+        scaler = RewardScaler(self.moments.merge(values, weight), jnp.where(done[-1], 0, discounted[-1]))
+        return scaler, _scale(Moments.empty(1).merge(values, weight), scaler.scale)
 
     @property
     def scale(self) -> Scalar:
-        """R's deviation. A tenth of its mean is the floor, so a nearly constant return is not blown up."""
-        scale = jnp.maximum(jnp.sqrt(self.moments.variance[0]), 0.1 * jnp.abs(self.moments.mean[0]))
-        return jnp.where(scale > 0, scale, 1)
+        return _scale(self.moments, 1)
+
+
+def _scale(moments: Moments, if_all_zero: ScalarLike) -> Scalar:
+    """R's deviation. A tenth of its mean is the floor, so a nearly constant return is not blown up."""
+    scale = jnp.maximum(jnp.sqrt(moments.variance[0]), 0.1 * jnp.abs(moments.mean[0]))
+    return jnp.where(scale > 0, scale, if_all_zero)
 
 
 def _accumulate(term: Array, carry_over: ArrayLike, first: Array, reverse: bool) -> Array:

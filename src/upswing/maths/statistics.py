@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Scalar
@@ -12,12 +13,20 @@ def weighted_mean(values: Float[Array, " n"], weight: Float[Array, " n"]) -> Sca
 
 
 def weighted_variance(values: Float[Array, " n"], weight: Float[Array, " n"]) -> Scalar:
-    return weighted_mean(jnp.square(values - weighted_mean(values, weight)), weight)
+    return weighted_mean(jnp.square(_centre(values, weight)), weight)
 
 
 def standardise(values: Float[Array, " n"], weight: Float[Array, " n"]) -> Float[Array, " n"]:
     """(x − mean) / deviation. The small term under the root keeps the gradient finite for equal values."""
-    return (values - weighted_mean(values, weight)) / jnp.sqrt(weighted_variance(values, weight) + 1e-16)
+    centred = _centre(values, weight)
+    return centred / jnp.sqrt(weighted_mean(jnp.square(centred), weight) + 1e-16)
+
+
+def _centre(values: Float[Array, " n"], weight: Float[Array, " n"]) -> Float[Array, " n"]:
+    """Measuring from the largest real value makes equal values exactly 0, where their rounded mean would not."""
+    largest = jnp.max(jnp.where(weight > 0, jax.lax.stop_gradient(values), -jnp.inf))
+    shifted = jnp.where(weight > 0, values - largest, 0)
+    return shifted - weighted_mean(shifted, weight)
 
 
 def explained_variance(

@@ -21,6 +21,7 @@ class AlgorithmSettings:
     )
     gae_lambda: float = setting(0.95, "GAE's λ: 0 trusts the critic, 1 the rewards.", at_least=0, at_most=1)
     scale_rewards: bool = setting(True, "Divide rewards by the running deviation of the discounted return.")
+    focus: bool = setting(True, "Make each update in the units of its own rollout, where those are finer.")
     normalise_advantages: bool = setting(True, "Give advantages zero mean and unit variance.")
     entropy_weight: float = setting(0.0, "The weight of the entropy bonus.", at_least=0)
     learning_rate: float = setting(Schedule("linear:1e-3:0"), "Adam's step size (in trpo, the critic's).", at_least=0)
@@ -61,7 +62,7 @@ class PenaltyPPOSettings(ProximalSettings):
     penalty_rule: Literal["gradients", "losses", "fixed"] = setting(
         "gradients", "What λ keeps in balance: the two gradient norms, the two losses, or nothing."
     )
-    min_penalty_weight: float = setting(1e-3, "The least λ that a rule may choose.", above=0)
+    min_penalty_weight: float = setting(0.1, "The least λ that a rule may choose.", above=0)
     max_penalty_weight: float = setting(1e3, "The greatest λ that a rule may choose.", above=0)
 
 

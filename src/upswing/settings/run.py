@@ -60,7 +60,7 @@ class NetworkSettings:
     )
     network: Code | None = setting(None, "Your own Equinox network, in place of the hidden layers.")
     distribution: Literal["gaussian", "squashed", "beta"] = setting("gaussian", "The distribution of Box actions.")
-    initial_std: float = setting(1.0, "A Gaussian's first standard deviation, before rescaling.", above=0)
+    initial_std: float = setting(0.6, "A Gaussian's first standard deviation, before rescaling.", above=0)
     learn_std: bool = setting(True, "Learn that standard deviation.")
     normalise_observations: bool = setting(True, "Give each Box feature zero mean and unit variance.")
     rescale_actions: bool = setting(True, "Map the policy's [-1, 1] onto each finite action range.")

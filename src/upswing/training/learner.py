@@ -16,6 +16,7 @@ from upswing.core.rollout import Rollout
 from upswing.core.spaces import Layout
 from upswing.maths.returns import RewardScaler
 from upswing.networks.agent import Agent
+from upswing.networks.focus import focus, reward_unit, scale_values, unfocus
 from upswing.settings.schedule import Schedule
 from upswing.storage.checkpoint import LearnerState
 
@@ -54,21 +55,27 @@ def learn(
     algorithm: Algorithm, coefficients: _Packed, state: LearnerState, rollout: Rollout, key: Any
 ) -> tuple[LearnerState, _Packed]:
     algorithm = algorithm.with_values(coefficients.unpack())
-    agent, rewards = state.agent, state.rewards
+    agent, rewards, unit = state.agent, state.rewards, jnp.float32(1)
     metrics: Metrics = {}
     if algorithm.scale_rewards:
-        rewards = rewards.observe(rollout.reward, rollout.done, rollout.valid, algorithm.gamma)
-        rollout, metrics = rollout._replace(reward=rollout.reward / rewards.scale), {"reward_scale": rewards.scale}
+        rewards, local_scale = rewards.observe(rollout.reward, rollout.done, rollout.valid, algorithm.gamma)
+        unit = reward_unit(local_scale, rewards.scale) if algorithm.focus else unit
+        metrics = {"reward_scale": rewards.scale * unit}
+        rollout = rollout._replace(reward=rollout.reward / metrics["reward_scale"])
     weight = rollout.valid.reshape(-1).astype(jnp.float32)
     observed = [encoder and encoder.observe(rollout.observation, weight) for encoder in agent.encoders]
+    # The normaliser stays as it was in the rollout. But the first had seen nothing, and a policy whose output layer is
+    # still zero would have acted the same under any other.
+    unfitted = ~jnp.any(agent.policy.actor.output.weight)
 
     def freeze(before: Any, after: Any) -> Any:
-        """The normaliser stays as it was in the rollout, except in the first, when it had seen nothing."""
-        return jax.tree.map(functools.partial(jnp.where, before.moments.seen > 0), before, after)
+        return jax.tree.map(functools.partial(jnp.where, unfitted & (before.moments.seen == 0)), after, before)
 
-    frozen = [before and freeze(before, after) for before, after in zip(agent.encoders, observed, strict=True)]
-    agent, own, logged = algorithm.update(agent.with_encoders(*frozen), state.algorithm, rollout, as_key(key))
-    agent = agent.with_encoders(*observed)
+    agent = agent.with_encoders(*(old and freeze(old, new) for old, new in zip(agent.encoders, observed, strict=True)))
+    if algorithm.focus:
+        agent = scale_values(focus(agent, rollout.observation, weight), 1 / unit)
+    agent, own, logged = algorithm.update(agent, state.algorithm, rollout, as_key(key))
+    agent = scale_values(unfocus(agent), unit).with_encoders(*observed)
     finite = jnp.isfinite(jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(agent)])).all()
     metrics = {**logged, **metrics, "finite": finite}
     values = jnp.stack([jnp.asarray(value, jnp.float32) for value in metrics.values()])

@@ -1,0 +1,54 @@
+"""An update's finer units change its steps, and not what the networks compute."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from probes import BOX, OBSERVATIONS, flatten, make_agent
+
+from upswing.maths.returns import RewardScaler
+from upswing.networks.critics import CriticDesign
+from upswing.networks.encoder import Encoder
+from upswing.networks.focus import focus, reward_unit, unfocus
+
+ONES = np.ones(50, np.float32)
+
+
+def observations(centre, spread):
+    values = np.random.default_rng(0).normal(size=(50, 1))
+    return {OBSERVATIONS.leaves[0].name: np.float32(centre + spread * (values - values.mean()) / values.std())}
+
+
+def fitted_agent(design):
+    agent = make_agent(BOX, design, normalise_observations=True)
+    return agent.with_encoders(jax.jit(Encoder.observe)(agent.policy.encoder, observations(0, 10), ONES), None)
+
+
+@jax.jit
+def outputs(agent, observation):
+    inputs = agent.inputs(observation)
+    distribution = agent.distribution(inputs)
+    return distribution.mode()[0][:, 0], agent.prediction(inputs, distribution.mode())
+
+
+@pytest.mark.parametrize("shared_trunk", [False, True])
+def test_a_focused_agent_computes_the_same_and_comes_back(shared_trunk):
+    agent = fitted_agent(CriticDesign(True, 2, shared_trunk))
+    focused, elsewhere = jax.jit(focus)(agent, observations(5, 2), ONES), observations(-20, 30)
+    assert_allclose(outputs(focused, elsewhere), outputs(agent, elsewhere), atol=1e-5)
+    assert_allclose(flatten(jax.jit(unfocus)(focused)), flatten(agent), atol=1e-6)
+
+
+@pytest.mark.parametrize(("spread", "expected"), [(2, 1), (0.1, 0.1), (0, 0), (20, 2)])
+def test_features_are_stretched_at_most_tenfold_and_never_shrunk(spread, expected):
+    narrow = observations(5, spread)
+    features = jax.jit(lambda agent: focus(agent, narrow, ONES).inputs(narrow).features)(fitted_agent(CriticDesign()))
+    assert_allclose([features.mean(), features.std()], [0, expected], atol=1e-5)
+
+
+@pytest.mark.parametrize(("size", "expected"), [(1, 1 / np.sqrt(50.5)), (0.01, 1 / 30), (0, 1), (100, 1)])
+def test_the_unit_of_reward_follows_the_last_rollout(size, expected):
+    scaler, yes, observe = RewardScaler.empty(1), np.ones((2, 1), bool), jax.jit(RewardScaler.observe)
+    for reward in (10, size):
+        scaler, local = observe(scaler, np.float32([[reward], [-reward]]), yes, yes, 0.9)
+    assert_allclose(reward_unit(local, scaler.scale), expected, rtol=1e-5)
