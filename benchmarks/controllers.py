@@ -19,6 +19,8 @@ CONTROLLERS = {
     f"{_THERMOSTAT}:Thermostat": (f"{_THERMOSTAT}:proportional", {"gain": 1200.0, "bias": 900.0}),
     f"{_OWN}:Shop": (f"{_OWN}:order_up_to", {"safety": 1.0}),
     f"{_OWN}:Stage": (f"{_OWN}:proportional_derivative", {"stiffness": 25.0, "damping": 1.5}),
+    f"{_OWN}:Lorry": (f"{_OWN}:follow", {"per_metre": 5000.0, "per_kmh": 2500.0, "cruise": 2000.0}),
+    f"{_OWN}:Lathe": (f"{_OWN}:change_at", {"soft": 2.5e-4, "hard": 2.3e-4}),
 }
 
 

@@ -1,4 +1,4 @@
-"""Two simulators in their own units, which had no part in choosing the defaults."""
+"""Simulators in their own units. Shop and Stage helped to choose the defaults; Lorry and Lathe had no part in it."""
 
 from typing import Any
 
@@ -58,3 +58,66 @@ class Stage(gymnasium.Env):
 def proportional_derivative(observation: np.ndarray, stiffness: float, damping: float) -> dict[str, np.ndarray]:
     force = np.clip(-stiffness * observation[0] - damping * observation[1], -2e-3, 2e-3)
     return {"x": force[0], "y": force[1]}
+
+
+class Lorry(gymnasium.Env):
+    """A 12 t lorry to keep 40 m behind a car that changes speed, for two minutes, in steps of a second."""
+
+    observation_space = spaces.Dict(
+        {
+            "gap_m": spaces.Box(-np.inf, np.inf, (1,), np.float64),
+            "speeds_kmh": spaces.Box(-np.inf, np.inf, (2,), np.float64),
+        }
+    )
+    action_space = spaces.Box(-30_000, 15_000, (1,), np.float64)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.time, self.gap = 0, self.np_random.uniform(30, 50)
+        self.speed, self.lead = self.np_random.uniform(20, 24, 2)
+        return self._observe(), {}
+
+    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        force = float(action[0])
+        self.speed = max(self.speed + (force - 4 * self.speed**2) / 12_000, 0)
+        self.lead += 0.05 * (22 - self.lead) + self.np_random.normal(0, 0.5)
+        self.time, self.gap = self.time + 1, self.gap + self.lead - self.speed
+        cost = abs(self.gap - 40) + (force / 10_000) ** 2
+        return self._observe(), -cost, False, self.time == 120, {}
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        return {"gap_m": np.array([self.gap]), "speeds_kmh": 3.6 * np.array([self.speed, self.lead])}
+
+
+def follow(observation: dict[str, np.ndarray], per_metre: float, per_kmh: float, cruise: float) -> np.ndarray:
+    own, lead = observation["speeds_kmh"]
+    return np.clip(cruise + per_metre * (observation["gap_m"] - 40) + per_kmh * (lead - own), -30_000, 15_000)
+
+
+class Lathe(gymnasium.Env):
+    """200 shifts with a cutting tool that wears. A new tool costs 400; a worn one makes scrap, and may break."""
+
+    observation_space = spaces.Dict({"wear_m": spaces.Box(0, np.inf, (), np.float64), "hard": spaces.MultiBinary(1)})
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.shift, self.wear, self.hard = 0, 0.0, False
+        return self._observe(), {}
+
+    def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        cost, self.wear = (400.0, 0.0) if action else (0.0, self.wear)
+        self.wear += self.np_random.gamma(4, 1e-5 if self.hard else 5e-6)
+        cost += 30 * (self.wear / 3e-4) ** 2
+        if self.np_random.random() < (self.wear / 8e-4) ** 4:
+            cost, self.wear = cost + 2500, 0.0
+        self.shift, self.hard = self.shift + 1, self.np_random.random() < 0.3
+        return self._observe(), -cost, False, self.shift == 200, {}
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        return {"wear_m": np.array(self.wear), "hard": np.array([self.hard], np.int8)}
+
+
+def change_at(observation: dict[str, np.ndarray], soft: float, hard: float) -> int:
+    """A wear limit for each material, which is the form of the best policy."""
+    return int(observation["wear_m"] > (hard if observation["hard"][0] else soft))
