@@ -64,6 +64,18 @@ def unfocus(agent: Agent) -> Agent:
     return _substitute(agent, focused.encoder, -focused.centre / focused.spread, 1 / focused.spread)
 
 
+def carry_over(agent: Agent, moved: Encoder, observation: Arrays, weight: Float[Array, " n"]) -> Agent:
+    """The agent on a normaliser that has moved, with the same outputs at the mean of these observations.
+
+    The running mean drifts for the whole run, and would otherwise drag a learned set point along with it.
+    """
+    encoder, body = agent.policy.encoder, agent.policy.actor.body
+    if not (encoder.normalise and isinstance(body, MLP) and body.layers):
+        return agent
+    shift = weight @ (encoder(observation) - moved(observation)) / jnp.maximum(weight.sum(), 1)
+    return _substitute(agent, moved, shift, jnp.ones_like(shift))
+
+
 def _substitute(agent: Agent, encoder: Encoder | _Focused, centre: Features, spread: Features) -> Agent:
     """Rewrite the layers that read the features x, so that they read y, where x = centre + spread·y."""
 

@@ -16,7 +16,7 @@ from upswing.core.rollout import Rollout
 from upswing.core.spaces import Layout
 from upswing.maths.returns import RewardScaler
 from upswing.networks.agent import Agent
-from upswing.networks.focus import focus, reward_unit, scale_values, unfocus
+from upswing.networks.focus import carry_over, focus, reward_unit, scale_values, unfocus
 from upswing.settings.schedule import Schedule
 from upswing.storage.checkpoint import LearnerState
 
@@ -75,7 +75,9 @@ def learn(
     if algorithm.focus:
         agent = scale_values(focus(agent, rollout.observation, weight), 1 / unit)
     agent, own, logged = algorithm.update(agent, state.algorithm, rollout, as_key(key))
-    agent = scale_values(unfocus(agent), unit).with_encoders(*observed)
+    if algorithm.focus:
+        agent = carry_over(scale_values(unfocus(agent), unit), observed[0], rollout.observation, weight)
+    agent = agent.with_encoders(*observed)
     finite = jnp.isfinite(jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(agent)])).all()
     metrics = {**logged, **metrics, "finite": finite}
     values = jnp.stack([jnp.asarray(value, jnp.float32) for value in metrics.values()])
