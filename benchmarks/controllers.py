@@ -12,7 +12,8 @@ from upswing.core.references import load
 from upswing.core.seeding import Stream, env_seeds, stream_key
 
 _ROOT = Path(__file__).resolve().parents[1]
-_THERMOSTAT, _OWN = _ROOT / "examples" / "thermostat.py", _ROOT / "benchmarks" / "own_envs.py"
+_THERMOSTAT = _ROOT / "examples" / "thermostat.py"
+_OWN, _UNSEEN = (_ROOT / "benchmarks" / f"{kind}_envs.py" for kind in ("development", "unseen"))
 
 # Each env's controller, and a first guess at its gains.
 CONTROLLERS = {
@@ -21,6 +22,8 @@ CONTROLLERS = {
     f"{_OWN}:Stage": (f"{_OWN}:proportional_derivative", {"stiffness": 25.0, "damping": 1.5}),
     f"{_OWN}:Lorry": (f"{_OWN}:follow", {"per_metre": 5000.0, "per_kmh": 2500.0, "cruise": 2000.0}),
     f"{_OWN}:Lathe": (f"{_OWN}:change_at", {"soft": 2.5e-4, "hard": 2.3e-4}),
+    f"{_UNSEEN}:Reservoir": (f"{_UNSEEN}:linear_release", {"base": 42.0, "per_m3": 1.8e-6, "passed_on": 0.4}),
+    f"{_UNSEEN}:Servers": (f"{_UNSEEN}:track_load", {"spare": 0.4, "catch_up": 0.8, "slack": 0.6}),
 }
 
 

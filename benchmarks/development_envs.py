@@ -1,4 +1,4 @@
-"""Simulators in their own units. Shop and Stage helped to choose the defaults; Lorry and Lathe had no part in it."""
+"""Simulators in their own units. They were at hand while the defaults were chosen."""
 
 from typing import Any
 

@@ -1,0 +1,66 @@
+"""Two simulators that were written after the defaults were fixed, and had no part in choosing them."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Reservoir(gymnasium.Env):
+    """Half a year of daily releases, in m³/s, to keep 60 million m³ stored and the river below near 40 m³/s."""
+
+    observation_space = spaces.Dict(
+        {"stored_m3": spaces.Box(0, 1.2e8, (1,), np.float64), "inflow": spaces.Box(0, np.inf, (1,), np.float64)}
+    )
+    action_space = spaces.Box(0, 150, (1,), np.float32)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.day, self.stored, self.wetness = 0, self.np_random.uniform(4e7, 8e7), self.np_random.normal(0, 0.4)
+        return self._observe(), {}
+
+    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        release = float(action[0])
+        self.stored = float(np.clip(self.stored + 86_400 * (40 * np.exp(self.wetness) - release), 0, 1.2e8))
+        self.day, self.wetness = self.day + 1, 0.8 * self.wetness + self.np_random.normal(0, 0.25)
+        cost = ((self.stored - 6e7) / 1e7) ** 2 + ((release - 40) / 20) ** 2
+        return self._observe(), -1e4 * cost, False, self.day == 180, {}
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        return {"stored_m3": np.array([self.stored]), "inflow": np.array([40 * np.exp(self.wetness)])}
+
+
+def linear_release(observation: dict[str, np.ndarray], base: float, per_m3: float, passed_on: float) -> np.ndarray:
+    surplus, flood = observation["stored_m3"] - 6e7, observation["inflow"] - 40
+    return np.clip(base + per_m3 * surplus + passed_on * flood, 0, 150)
+
+
+class Servers(gymnasium.Env):
+    """Four hours of starting or stopping one server a minute. Each serves 600 requests, and a backlog is dear."""
+
+    observation_space = spaces.Box(0, np.inf, (3,), np.float32)
+    action_space = spaces.Discrete(3, start=-1)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.minute, self.servers, self.backlog, self.load = 0, 10, 0.0, self.np_random.uniform(4000, 7000)
+        return self._observe(), {}
+
+    def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self.servers = int(np.clip(self.servers + action, 1, 40))
+        self.load = max(self.load + 0.02 * (6000 - self.load) + self.np_random.normal(0, 250), 0)
+        self.backlog = max(self.backlog + self.np_random.poisson(self.load) - 600 * self.servers, 0)
+        self.minute += 1
+        cost = 0.002 * (self.servers + 0.5 * abs(action) + self.backlog / 200)
+        return self._observe(), -cost, False, self.minute == 240, {}
+
+    def _observe(self) -> np.ndarray:
+        return np.array([self.servers, self.backlog, self.load], np.float32)
+
+
+def track_load(observation: np.ndarray, spare: float, catch_up: float, slack: float) -> int:
+    """Move towards enough servers for the load and part of the backlog, unless already within `slack` of it."""
+    servers, backlog, load = observation
+    short = (load + catch_up * backlog) / 600 + spare - servers
+    return int(np.sign(short)) if abs(short) > slack else 0
