@@ -4,11 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from upswing.analysis.report import Report, report
     from upswing.collect.scoring import Evaluation
     from upswing.core.errors import UpswingError
     from upswing.networks.policy import Policy
     from upswing.storage.onnx_file import export_onnx
     from upswing.storage.policy_file import load_policy, save_policy
+    from upswing.studies.study import study
+    from upswing.studies.tune import Tuning, tune
     from upswing.training.evaluation import check, evaluate
     from upswing.training.play import play
     from upswing.training.run import Run, Update
@@ -19,8 +22,10 @@ if TYPE_CHECKING:
 __all__ = [
     "Evaluation",
     "Policy",
+    "Report",
     "Run",
     "SeedResult",
+    "Tuning",
     "Update",
     "UpswingError",
     "check",
@@ -28,18 +33,23 @@ __all__ = [
     "export_onnx",
     "load_policy",
     "play",
+    "report",
     "resume",
     "resume_seeds",
     "save_policy",
+    "study",
     "train",
     "train_seeds",
+    "tune",
 ]
 
 _MODULES = {
     "Evaluation": "collect.scoring",
     "Policy": "networks.policy",
+    "Report": "analysis.report",
     "Run": "training.run",
     "SeedResult": "training.seed_result",
+    "Tuning": "studies.tune",
     "Update": "training.run",
     "UpswingError": "core.errors",
     "check": "training.evaluation",
@@ -47,11 +57,14 @@ _MODULES = {
     "export_onnx": "storage.onnx_file",
     "load_policy": "storage.policy_file",
     "play": "training.play",
+    "report": "analysis.report",
     "resume": "training.train",
     "resume_seeds": "training.seeds",
     "save_policy": "storage.policy_file",
+    "study": "studies.study",
     "train": "training.train",
     "train_seeds": "training.seeds",
+    "tune": "studies.tune",
 }
 
 

@@ -1,8 +1,11 @@
 """Figures of one run. They use no pyplot, so they leave the user's backend and open figures alone."""
 
+import contextlib
 import io
 import math
+import warnings
 
+import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -40,10 +43,18 @@ def diagnostics(metrics: Columns, names: list[str]) -> Figure:
     return figure
 
 
-def as_png(figure: Figure) -> bytes:
+def as_bytes(figure: Figure, kind: str) -> bytes:
+    """With no date and no random ids, so that the same figure gives the same file."""
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png")
+    with matplotlib.rc_context({"svg.hashsalt": "upswing"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure.savefig(buffer, format=kind, metadata={"Date": None, "Creator": None} if kind == "svg" else None)
     return buffer.getvalue()
+
+
+def plain_text() -> contextlib.AbstractContextManager[None]:
+    """Within this, a name between dollar signs is not taken for mathematics."""
+    return matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9})
 
 
 def _line(axes: Axes, metrics: Columns, name: str, **style: object) -> None:

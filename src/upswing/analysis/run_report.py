@@ -1,11 +1,9 @@
 """One run's curve.png and self-contained report.html, from the files in its folder."""
 
-import base64
 from pathlib import Path
 
-import jinja2
-
-from upswing.analysis import plots
+from upswing.analysis import health, plots
+from upswing.analysis.formatting import render
 from upswing.core import references
 from upswing.storage import run_folder
 from upswing.storage.config_file import read_config
@@ -27,19 +25,26 @@ _DIAGNOSTICS = (
 )
 
 
-def write_run_report(folder: Path) -> None:
-    settings, summary = read_config(folder / run_folder.CONFIG), run_folder.read_summary(folder)
-    metrics = read_metrics(folder).arrays()
-    title = f"{summary['env']}, {references.short_name(settings['algo'])}, seed {settings['seed']}"
-    curve = plots.as_png(plots.learning_curve(metrics, title))
-    write_atomically(folder / run_folder.CURVE, curve)
-    diagnostics = plots.as_png(plots.diagnostics(metrics, [name for name in _DIAGNOSTICS if name in metrics]))
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("upswing.analysis"), autoescape=True)
-    page = templates.get_template("run.html").render(
+def write_run_report(folder: Path, out: Path) -> list[str]:
+    """Gives what looks unhealthy."""
+    settings, metrics = read_config(folder / run_folder.CONFIG), read_metrics(folder).arrays()
+    summary = run_folder.read_summary(folder) if (folder / run_folder.SUMMARY).exists() else {}
+    env = summary.get("env") or references.short_name(settings["env"])
+    title = f"{env}, {references.short_name(settings['algo'])}, seed {settings['seed']}"
+    curve = plots.as_bytes(plots.learning_curve(metrics, title), "png")
+    diagnostics = plots.as_bytes(plots.diagnostics(metrics, [name for name in _DIAGNOSTICS if name in metrics]), "png")
+    findings = health.findings(metrics, settings)
+    if summary.get("outcome") == "failed":
+        findings.insert(0, f"The run failed: {summary['error']}")
+    page = render(
+        "run.html",
         title=title,
         summary=summary,
         settings=settings,
-        curve=base64.b64encode(curve).decode(),
-        diagnostics=base64.b64encode(diagnostics).decode(),
+        curve=curve,
+        diagnostics=diagnostics,
+        findings=findings,
     )
-    write_atomically(folder / run_folder.REPORT, page.encode())
+    write_atomically(out / run_folder.CURVE, curve)
+    write_atomically(out / run_folder.REPORT, page)
+    return findings

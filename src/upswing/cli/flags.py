@@ -48,7 +48,18 @@ class Parser(argparse.ArgumentParser):
         for title, settings in setting_groups():
             group = self.add_argument_group(title)
             for setting in settings:
-                _add_setting(group, setting, shown is None or setting.name in shown)
+                if f"--{setting.name}" not in self._option_string_actions:
+                    _add_setting(group, setting, shown is None or setting.name in shown)
+
+    def add_settings_of(self, group: type) -> None:
+        for setting in settings_of(group).values():
+            _add_setting(self, setting, shown=True)
+
+    def add_executor(self) -> None:
+        self.add_argument("--out", metavar="DIR", required=True, help="The folder to fill, or to continue.")
+        self.add_argument("--workers", metavar="N", help="Runs at a time on this machine. Left out: one per core.")
+        self.add_argument("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at this address.")
+        self.add_argument("--quiet", action="store_true", help="Show no progress.")
 
     def add_env_settings(self, *names: str) -> None:
         for name in names:

@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import NoReturn
 
 import upswing
-from upswing.cli import check, evaluate, export, play, resume, train
+from upswing.cli import check, evaluate, export, play, report, resume, study, train, tune
 from upswing.cli.flags import Parser
 from upswing.core.errors import SettingError, UpswingError, nearest
 
-COMMANDS = {"train": train, "resume": resume, "evaluate": evaluate, "play": play, "export": export, "check": check}
+COMMANDS = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (train, resume, evaluate, play, export, check, study, report, tune)
+}
 
 
 def run(words: list[str]) -> int:

@@ -19,7 +19,7 @@ import cloudpickle
 
 
 class Child:
-    def __init__(self, module: str, **variables: str) -> None:
+    def __init__(self, module: str, cwd: Path | None = None, **variables: str) -> None:
         """Start a process that calls `serve(connection)` in `module`, with more environment `variables`."""
         ours, theirs = socket.socketpair()
         path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
@@ -27,6 +27,7 @@ class Child:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, module, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
+                cwd=cwd,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, "PYTHONPATH": path, **variables},
                 # Ctrl-C goes to the terminal's whole process group, and is the parent's to handle.

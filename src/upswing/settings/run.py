@@ -5,6 +5,10 @@ from typing import Any, Literal
 
 from upswing.settings.fields import Code, setting
 
+_INCIDENTAL = (
+    "seed", "preset", "checkpoint_every", "report", "tensorboard", "compilation_cache", "workers", "worker_timeout"
+)  # fmt: skip
+
 
 @dataclass(frozen=True)
 class RunSettings:
@@ -64,3 +68,8 @@ class NetworkSettings:
     learn_std: bool = setting(True, "Learn that standard deviation.")
     normalise_observations: bool = setting(True, "Give each Box feature zero mean and unit variance.")
     rescale_actions: bool = setting(True, "Map the policy's [-1, 1] onto each finite action range.")
+
+
+def without_incidentals(settings: dict[str, Any]) -> dict[str, Any]:
+    """Resolved settings, less the seed and those that change no result."""
+    return {name: value for name, value in settings.items() if name not in _INCIDENTAL}

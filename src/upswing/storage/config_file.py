@@ -18,10 +18,14 @@ FORMAT_VERSION = 1
 
 def read_config(path: Path) -> dict[str, Any]:
     """The file's settings, with the paths in them made absolute."""
+    return tidy_settings(read_toml(path), path.parent, str(path))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise SettingError(f"Cannot read the config file {path}: {error.strerror}.") from error
+        raise SettingError(f"Cannot read the file {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise SettingError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
@@ -30,11 +34,16 @@ def read_config(path: Path) -> dict[str, Any]:
             "(single ones around a path with backslashes), a decimal point in numbers, and true or false."
         ) from error
     check_version(path, table.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
-    values = {key.replace("-", "_"): references.anchor(value, path.parent) for key, value in table.items()}
+    return table
+
+
+def tidy_settings(table: dict[str, Any], folder: Path, where: str) -> dict[str, Any]:
+    """Settings as a user types them, under their own names, with paths looked for in `folder` first."""
+    values = {key.replace("-", "_"): references.anchor(value, folder) for key, value in table.items()}
     if len(values) < len(table):
-        raise SettingError(f"{path} gives one setting twice, with a hyphen and with an underscore.")
-    if isinstance(start := values.get("warm_start"), str) and (path.parent / start).exists():
-        values["warm_start"] = str(path.parent / start)
+        raise SettingError(f"{where} gives one setting twice, with a hyphen and with an underscore.")
+    if isinstance(start := values.get("warm_start"), str) and (folder / start).exists():
+        values["warm_start"] = str(folder / start)
     return values
 
 

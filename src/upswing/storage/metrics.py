@@ -73,6 +73,18 @@ def read_metrics(folder: Path, rows: int | None = None) -> MetricsTable:
     return table
 
 
+def read_columns(folder: Path, names: tuple[str, ...]) -> np.ndarray:
+    """Only these columns of a finished run, as [column, row], which is several times quicker."""
+    path = folder / METRICS
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            rows = csv.reader(file)
+            places = list(map(next(rows, []).index, names))
+            return np.array([[float(row[i] or "nan") for i in places] for row in rows]).reshape(-1, len(names)).T
+    except (OSError, ValueError, IndexError, csv.Error) as error:
+        raise StorageError(f"Cannot read {path}: {error}.") from error
+
+
 class MetricsWriter:
     """Keeps the files equal to a table. It starts by rewriting them, which drops rows from after a checkpoint."""
 

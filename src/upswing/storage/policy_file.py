@@ -43,6 +43,13 @@ def read_origin(path: Path) -> dict[str, Any]:
     return read_tensors(path, "policy", FORMAT_VERSION)[0]["origin"]
 
 
+def rename_network(path: Path, name: str) -> None:
+    """For a policy that was trained beside a copy of the user's network file."""
+    header, tensors = read_tensors(path, "policy", FORMAT_VERSION)
+    header["architecture"]["network"] = name
+    write_tensors(path, "policy", FORMAT_VERSION, header, tensors)
+
+
 def policy_path(path: str | os.PathLike[str]) -> Path:
     """The file that a run folder or a file's path stands for."""
     path = Path(path).expanduser()

@@ -24,7 +24,8 @@ CURVE = "curve.png"
 REPORT = "report.html"
 ANIMATION = "policy.gif"
 EVENTS = "events.out.tfevents.upswing"
-_FILES = (CHECKPOINT, METRICS, POLICY, BEST, SUMMARY, CURVE, REPORT, ANIMATION, EVENTS, CONFIG)
+# A policy with no checkpoint is refused on resuming, so clearing takes the policy first.
+FILES = (SUMMARY, POLICY, BEST, CHECKPOINT, METRICS, CURVE, REPORT, ANIMATION, EVENTS, CONFIG)
 
 SUMMARY_VERSION = 1
 
@@ -54,18 +55,19 @@ def resume_command(folder: Path) -> str:
 def refuse_existing(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise StorageError(f"{folder} is a file. Choose a folder for the run.")
-    if found := [name for name in _FILES if (folder / name).exists()]:
+    if found := [name for name in FILES if (folder / name).exists()]:
         raise StorageError(
             f"{folder} already holds a run's files ({found[-1]}). Choose another folder, continue the run with "
             f"`{resume_command(folder)}`, or replace it with --overwrite (overwrite=True in Python)."
         )
 
 
-def clear(folder: Path) -> None:
+def clear(folder: Path, keep_config: bool = False) -> None:
     """Remove a run's own files, and nothing else."""
     with writing(folder):
-        for name in _FILES:
-            (folder / name).unlink(missing_ok=True)
+        for name in FILES:
+            if name != CONFIG or not keep_config:
+                (folder / name).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -89,6 +91,24 @@ def write_summary(folder: Path, summary: dict[str, Any]) -> None:
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    summary = json.loads((folder / SUMMARY).read_bytes())
+    try:
+        summary = json.loads((folder / SUMMARY).read_bytes())
+    except (OSError, ValueError) as error:
+        raise StorageError(
+            f"Cannot read {folder / SUMMARY}: {error}. `{resume_command(folder)}` rewrites it."
+        ) from error
     check_version(folder / SUMMARY, summary.get("format_version"), SUMMARY_VERSION)
     return summary
+
+
+def has_ended(summary: dict[str, Any]) -> bool:
+    """Whether a run came to its end, as opposed to failing or being interrupted."""
+    return summary.get("outcome") in ("finished", "target-reached", "time-budget", "stopped")
+
+
+def record_failure(folder: Path, error: str) -> None:
+    """For a run that could not say so itself, because it never started or its process died."""
+    with contextlib.suppress(StorageError), locked(folder):
+        earlier = read_summary(folder) if (folder / SUMMARY).exists() else {}
+        if not has_ended(earlier):
+            write_summary(folder, earlier | {"outcome": "failed", "error": error})

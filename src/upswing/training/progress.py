@@ -22,12 +22,12 @@ class _Pace:
 
     def describe(self, step: int, recent_return: float) -> str:
         self._first = self._first or (step, time.perf_counter())
-        text = "return -" if math.isnan(recent_return) else f"return {recent_return:.5g}"
+        text = "" if math.isnan(recent_return) else f"return {recent_return:.5g}  "
         if step == self._first[0]:
-            return text
+            return text.strip()
         speed = (step - self._first[0]) / (time.perf_counter() - self._first[1])
         left = datetime.timedelta(seconds=min(round(max(self.total - step, 0) / speed), 10**12))
-        return f"{text}  {speed:,.0f} steps/s  {left} left"
+        return f"{text}{speed:,.0f} steps/s  {left} left"
 
 
 @contextlib.contextmanager

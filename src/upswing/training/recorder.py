@@ -57,4 +57,4 @@ class Recorder:
             # Matplotlib takes a while to import, and no run should wait for it before its policy is saved.
             from upswing.analysis.run_report import write_run_report
 
-            write_run_report(self.folder)
+            write_run_report(self.folder, self.folder)

@@ -33,6 +33,10 @@ class Tally:
     def note(self, folder: Path, step: int, recent_return: float) -> None:
         self._latest[folder] = step, recent_return
 
+    def update(self, folder: Path, step: int, recent_return: float) -> None:
+        self.note(folder, step, recent_return)
+        self.show()
+
     def show(self) -> None:
         returns = [value for _, value in self._latest.values() if not math.isnan(value)]
         self._show(sum(step for step, _ in self._latest.values()), sum(returns) / len(returns) if returns else math.nan)

@@ -18,9 +18,9 @@ from upswing.storage.config_file import write_config
 from upswing.training.config import Config, resolve_config
 from upswing.training.engine import Engine
 from upswing.training.memory import refuse_oversized
-from upswing.training.progress import show_progress
-from upswing.training.seed_processes import run_in_processes
-from upswing.training.seed_result import SeedResult
+from upswing.training.progress import Show, show_progress
+from upswing.training.run_pool import RunPool
+from upswing.training.seed_result import SeedResult, Tally
 from upswing.training.seed_vmap import run_vmapped
 from upswing.training.signals import Terminated, stop_signals
 from upswing.training.train import PathLike, given
@@ -100,8 +100,19 @@ def _run(
     title = f"{references.short_name(config.env)} {references.short_name(config.algo)} {len(folders)} seeds"
     try:
         with stop_signals(), show_progress(title, config.run.steps * len(folders), progress) as show:
-            results = (run_vmapped if vmap else run_in_processes)(folders, changes, show)
+            results = (run_vmapped if vmap else _run_in_processes)(folders, changes, show)
     except (KeyboardInterrupt, Terminated):
         logging.getLogger("upswing").warning(f"Continue all seeds with: {run_folder.resume_command(parent)}")
         raise
     return sorted(results, key=lambda result: result.seed)
+
+
+def _run_in_processes(folders: list[Path], changes: dict[str, Any], show: Show) -> list[SeedResult]:
+    with contextlib.closing(RunPool(available_cores(), Tally(show).update)) as pool:
+        for folder in folders:
+            pool.submit(folder, changes)
+        results = [pool.collect() for _ in folders]
+    for result in results:
+        if result.error:
+            run_folder.record_failure(result.folder, result.error)
+    return results

@@ -65,15 +65,24 @@ def resume(
 
 
 def reopen(
-    folder: Path, changes: dict[str, Any], eval_env: Any, resources: contextlib.ExitStack, has_spare_cores: bool = True
+    folder: Path,
+    changes: dict[str, Any],
+    eval_env: Any,
+    resources: contextlib.ExitStack,
+    has_spare_cores: bool = True,
+    exact: bool = False,
 ) -> Loop:
+    """With `exact`, a run whose env cannot be put back as it was starts again, and so matches an unbroken one."""
     if not (folder / run_folder.CONFIG).is_file():
         raise StorageError(f"{folder} is not a run folder: it has no {run_folder.CONFIG}.")
     resources.enter_context(run_folder.locked(folder))
     config = resolve_config(changes, folder / run_folder.CONFIG)
     checkpoint = _read_checkpoint(folder, config, changes)
     resources.enter_context(persistent_cache(config.run.compilation_cache))
-    engine = Engine(config, eval_env, resources, checkpoint is not None, has_spare_cores)
+    engine = Engine(config, eval_env, resources, checkpoint is not None and not exact, has_spare_cores)
+    if exact and checkpoint and not _resumes_exactly(checkpoint, engine):
+        run_folder.clear(folder, keep_config=True)
+        checkpoint = None
     return Loop(engine, folder, checkpoint, resources)
 
 
@@ -115,6 +124,12 @@ def _read_checkpoint(folder: Path, config: Config, changes: dict[str, Any]) -> C
     elif checkpoint.header["reached_target"] and "steps" in changes:
         raise SettingError("This run stopped at its target_return. To go on, also give a new one, or none.")
     return checkpoint
+
+
+def _resumes_exactly(checkpoint: Checkpoint, engine: Engine) -> bool:
+    header = checkpoint.header
+    is_over = header["step"] >= engine.config.run.steps or header["reached_target"]
+    return is_over or engine.source.kind == "compiled" or header["saved_envs"] is not None
 
 
 def _rollout_size(config: Config) -> int:

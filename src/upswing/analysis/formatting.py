@@ -1,0 +1,44 @@
+"""Numbers and names as a page or a spreadsheet shows them."""
+
+import base64
+import csv
+import io
+import math
+from typing import Any
+
+import jinja2
+
+from upswing.analysis.statistics import Estimate
+
+
+def number(value: float) -> str:
+    if not math.isfinite(value):
+        return "–"
+    return (f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.{4 if abs(value) >= 10 else 3}g}").replace(
+        "-", "−"
+    )
+
+
+def interval(estimate: Estimate) -> str:
+    return f"{number(estimate.low)} to {number(estimate.high)}" if math.isfinite(estimate.low) else "–"
+
+
+def as_csv(rows: list[dict[str, Any]]) -> bytes:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]))
+    writer.writeheader()
+    writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
+    return text.getvalue().encode()
+
+
+def render(template: str, **values: Any) -> bytes:
+    pages = jinja2.Environment(loader=jinja2.PackageLoader("upswing.analysis"), autoescape=True, trim_blocks=True)
+    pages.filters |= {"number": number, "interval": interval, "base64": lambda data: base64.b64encode(data).decode()}
+    return pages.get_template(template).render(**values).encode()
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, float):
+        return f"{value:.12g}" if math.isfinite(value) else ""
+    # A spreadsheet would run such a cell as a formula.
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value

@@ -1,0 +1,125 @@
+"""Figures that compare variants."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from upswing.analysis.records import SMOOTHED_EPISODES
+from upswing.analysis.statistics import Estimate, mean_band
+from upswing.analysis.summary import Overall, Row, Summary, Task
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart. Dashes take over when they run out.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_DASHES = ("-", "--", ":", "-.")
+_MOST_CURVES, _MOST_ROWS, _POINTS, _LONGEST_LABEL = 12, 60, 100, 44
+_WIDTH, _INCHES_PER_LETTER = 4.6, 0.066
+
+
+def curves(summary: Summary, task: Task, against_time: bool) -> Figure:
+    rows = [row for row in _leading(summary, task, _MOST_CURVES) if row.curves]
+    labels = [_label(row.arm.variant) for row in rows]
+    figure, axes = _frame(0.85, 0.55 + _text_width(labels), 3.3)
+    lines = []
+    for row in rows:
+        along = [curve[int(against_time)] for curve in row.curves]
+        grid = np.linspace(max(x[0] for x in along), max(x[-1] for x in along), _POINTS)
+        mean, half = mean_band(np.array([np.interp(grid, x, c[2]) for x, c in zip(along, row.curves, strict=True)]))
+        colour, dash = _style(summary, row.arm.variant)
+        lines += axes.plot(grid, mean, color=colour, linestyle=dash, linewidth=1.4)
+        axes.fill_between(grid, mean - half, mean + half, color=colour, alpha=0.15, linewidth=0)
+    if rows:
+        # At few seeds an interval can dwarf the data, and the data set the range.
+        seen = np.concatenate([curve[2] for row in rows for curve in row.curves])
+        margin = 0.06 * float(np.ptp(seen)) or 1
+        axes.set_ylim(seen.min() - margin, seen.max() + margin)
+        axes.axhline(task.threshold, color="grey", linewidth=0.7, linestyle=":")
+        axes.legend(lines, labels, frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
+    if not against_time:
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.set_xlim(left=0)
+    axes.set_xlabel("seconds, with compiling" if against_time else "env steps")
+    axes.set_ylabel(f"training return (last {SMOOTHED_EPISODES} episodes)")
+    _title(axes, task.env, rows, len(task.rows) - len(rows))
+    return figure
+
+
+def scores(summary: Summary, task: Task) -> Figure:
+    rows = _leading(summary, task, _MOST_ROWS)
+    figure, axes = _estimates(summary, [(row.arm.variant, row.mean) for row in rows])
+    places = [index + 0.25 for index, row in enumerate(rows) for _ in row.scores]
+    axes.plot([score for row in rows for score in row.scores], places, "|", color="#555555", markersize=5)
+    axes.set_xlabel(f"{summary.settings.score} score: mean, 95% interval and each seed")
+    _title(axes, task.env, rows, len(task.rows) - len(rows))
+    return figure
+
+
+def overall(summary: Summary, entries: list[Overall]) -> Figure:
+    """Published scores are means, so beside them the mean is shown."""
+    entries, published = entries[:_MOST_ROWS], bool(summary.settings.published)
+    figure, axes = _estimates(summary, [(e.variant, e.mean if published else e.interquartile_mean) for e in entries])
+    if published:
+        marks = axes.plot([entry.published for entry in entries], range(len(entries)), "x", color="black")
+        axes.legend(marks, ["published"], fontsize=8, loc="best")
+    axes.set_xlabel(f"{'mean' if published else 'interquartile mean'} of normalised scores, 95% interval")
+    _title(axes, f"{len(summary.tasks)} envs", summary.rows, 0)
+    return figure
+
+
+def _estimates(summary: Summary, entries: Sequence[tuple[str, Estimate]]) -> tuple[Figure, Axes]:
+    labels = [_label(variant) for variant, _ in entries]
+    figure, axes = _frame(0.3 + _text_width(labels), 0.3, 1.1 + 0.27 * len(entries))
+    colours = [_style(summary, variant)[0] for variant, _ in entries]
+    value, low, high = np.array([estimate for _, estimate in entries]).reshape(-1, 3).T
+    axes.hlines(range(len(entries)), low, high, colors=colours, linewidth=2)
+    axes.scatter(value, range(len(entries)), c=colours, zorder=3, s=24)
+    axes.set_yticks(range(len(entries)), labels, fontsize=8)
+    axes.set_ylim(len(entries) - 0.4, -0.6)
+    return figure, axes
+
+
+def _frame(left: float, right: float, height: float) -> tuple[Figure, Axes]:
+    """Margins in inches. An automatic layout would draw everything twice."""
+    width = left + _WIDTH + right
+    figure = Figure(figsize=(width, height), dpi=200)
+    axes = figure.add_axes((left / width, 0.55 / height, _WIDTH / width, 1 - 0.9 / height))
+    axes.locator_params(nbins=6)
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _title(axes: Axes, subject: str, rows: list[Row], hidden: int) -> None:
+    seeds, steps = [len(row.scored) for row in rows], [round(row.steps) for row in rows if row.scored]
+    size = f" ({_span(seeds)} seeds, {_span(steps)} steps)" if steps else ""
+    more = f", {hidden} more not shown" if hidden else ""
+    axes.set_title(f"{_label(subject)}{size}{more}", fontsize=9, loc="left", y=1)
+
+
+def _leading(summary: Summary, task: Task, most: int) -> list[Row]:
+    """The baseline and the best of the others, in their own order."""
+    rows = [row for row in task.rows.values() if row.scored or row.curves]
+    ranked = sorted(rows, key=lambda r: (r.arm.variant != summary.baseline, -r.mean.value if r.scored else np.inf))
+    kept = {row.arm.variant for row in ranked[:most]}
+    return [row for row in rows if row.arm.variant in kept]
+
+
+def _style(summary: Summary, variant: str) -> tuple[str, str]:
+    dash, colour = divmod(summary.variants.index(variant), len(_COLOURS))
+    return _COLOURS[colour], _DASHES[dash % len(_DASHES)]
+
+
+def _span(values: list[int]) -> str:
+    return f"{min(values):,}" if min(values) == max(values) else f"{min(values):,} to {max(values):,}"
+
+
+def _label(name: str) -> str:
+    """A long name loses its middle, because names that share a start differ at their end."""
+    name, half = " ".join(name.split()), _LONGEST_LABEL // 2
+    return name if len(name) <= _LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"
+
+
+def _text_width(labels: list[str]) -> float:
+    return _INCHES_PER_LETTER * max(map(len, labels), default=0)

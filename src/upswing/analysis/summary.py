@@ -1,0 +1,128 @@
+"""The numbers of a comparison: per env and variant, and across envs."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from upswing.analysis import statistics
+from upswing.analysis.gather import Arm
+from upswing.analysis.records import Record
+from upswing.analysis.statistics import Estimate
+from upswing.core.errors import SettingError, nearest
+from upswing.settings.analysis import AnalysisSettings
+
+_THRESHOLD_FRACTION = 0.9
+
+
+@dataclass(frozen=True)
+class Row:
+    arm: Arm
+    scored: list[Record]
+    scores: np.ndarray
+
+    @classmethod
+    def of(cls, arm: Arm, score: str) -> "Row":
+        scored = [record for record in arm.records if math.isfinite(getattr(record, score))]
+        return cls(arm, scored, np.array([getattr(record, score) for record in scored]))
+
+    @property
+    def mean(self) -> Estimate:
+        return statistics.mean_of_means([self.scores]) if self.scored else Estimate(math.nan)
+
+    @property
+    def median(self) -> float:
+        return _median(self.scores.tolist())
+
+    @property
+    def steps(self) -> float:
+        return _median([record.steps for record in self.scored])
+
+    @property
+    def seconds(self) -> float:
+        return _median([record.seconds for record in self.scored])
+
+    @property
+    def curves(self) -> list[np.ndarray]:
+        return [record.curve for record in self.arm.records if record.curve is not None]
+
+    def count(self, state: str) -> int:
+        return sum(record.state == state for record in self.arm.records)
+
+    def steps_to(self, threshold: float) -> tuple[int, int, float]:
+        """How many runs reached it, of how many, and the median steps. One that failed or fell short takes for ever."""
+        steps = [record.steps_to(threshold) for record in self.arm.records if record.state != "unfinished"]
+        return sum(map(math.isfinite, steps)), len(steps), _median(steps)
+
+
+class Task(NamedTuple):
+    env: str
+    rows: dict[str, Row]
+    threshold: float
+    zero: float
+    one: float
+
+    def normalised(self, variant: str) -> np.ndarray:
+        return (self.rows[variant].scores - self.zero) / (self.one - self.zero or 1)
+
+    def has(self, variant: str) -> bool:
+        return variant in self.rows and bool(self.rows[variant].scored)
+
+
+class Overall(NamedTuple):
+    variant: str
+    runs: int
+    mean: Estimate
+    interquartile_mean: Estimate
+    published: float
+
+
+class Summary:
+    def __init__(self, title: str, arms: list[Arm], settings: AnalysisSettings) -> None:
+        self.title, self.settings = title, settings
+        self.variants = list(dict.fromkeys(arm.variant for arm in arms))
+        rows: dict[str, dict[str, Row]] = {}
+        for arm in arms:
+            rows.setdefault(arm.env, {})[arm.variant] = Row.of(arm, settings.score)
+        check_names(settings, list(rows), self.variants)
+        self.baseline = settings.baseline or self.variants[0]
+        self.tasks = [_task(env, by_variant, settings) for env, by_variant in rows.items()]
+        self.rows = [row for task in self.tasks for row in task.rows.values()]
+
+    def overall(self) -> list[Overall]:
+        """Only for variants that have a score on every env."""
+        found = []
+        for variant in self.variants if len(self.tasks) > 1 else ():
+            if all(task.has(variant) for task in self.tasks):
+                samples = [task.normalised(variant) for task in self.tasks]
+                estimates = statistics.mean_of_means(samples), statistics.interquartile_mean(samples)
+                published = self.settings.published.get(variant, math.nan)
+                found.append(Overall(variant, sum(map(len, samples)), *estimates, published))
+        return found
+
+
+def check_names(settings: AnalysisSettings, envs: list[str], variants: list[str]) -> None:
+    named_variants = [*filter(None, [settings.baseline]), *settings.published]
+    for kind, names, known in (
+        ("variant", named_variants, variants),
+        ("env", [*settings.thresholds, *settings.random_returns], envs),
+    ):
+        for name in names:
+            if name not in known:
+                raise SettingError(f"The analysis names the {kind} '{name}', but there is none. {nearest(name, known)}")
+
+
+def _task(env: str, rows: dict[str, Row], settings: AnalysisSettings) -> Task:
+    scores = np.concatenate([row.scores for row in rows.values()]).tolist()
+    ends = [np.mean([curve[2, [0, -1]] for curve in row.curves], axis=0) for row in rows.values() if row.curves]
+    start, best = (float(np.mean(ends, axis=0)[0]), float(np.max(ends, axis=0)[1])) if ends else (math.nan, math.nan)
+    threshold = settings.thresholds.get(env, start + _THRESHOLD_FRACTION * (best - start))
+    # Where no run beats the random policy, the scale must still run upwards.
+    one = max(scores, default=math.nan)
+    zero = settings.random_returns.get(env, math.inf)
+    return Task(env, rows, threshold, zero if zero < one else min(scores, default=math.nan), one)
+
+
+def _median(values: list[float]) -> float:
+    return float(np.median(values)) if values else math.nan

@@ -1,0 +1,25 @@
+"""Compare variants over envs and seeds."""
+
+from typing import Any
+
+import upswing
+from upswing.cli.flags import Parser
+from upswing.cli.results import print_report
+
+
+def declare(parser: Parser) -> None:
+    parser.usage = "%(prog)s FILE.toml|NAME --out DIR [--workers N] [--scheduler ADDRESS] [settings]"
+    parser.epilog = "Any setting of `upswing train` is taken too, and replaces the file's in every variant."
+    parser.add_argument(
+        "definition",
+        metavar="FILE.toml|NAME",
+        help="A study file, or a built-in study such as penalty-ppo-paper, penalty-ablation or surrogates.",
+    )
+    parser.add_executor()
+    parser.add_argument("--seeds", metavar="N", help="Replaces the file's seeds.")
+    parser.add_argument("--envs", nargs="+", metavar="ENV", help="Replaces the file's envs.")
+    parser.add_all_settings(shown=("steps",))
+
+
+def run(options: dict[str, Any]) -> int:
+    return print_report(upswing.study(progress=not options.pop("quiet", False), **options))

@@ -1,0 +1,91 @@
+"""A study's folder: study.json says which run folders belong to it, and what each was made from."""
+
+import dataclasses
+import itertools
+import json
+import re
+import unicodedata
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from upswing.core.errors import StorageError
+from upswing.settings.analysis import AnalysisSettings
+from upswing.storage import run_folder
+from upswing.storage.files import check_version, write_atomically
+
+INDEX = "study.json"
+TUNING = "tuning.json"
+SUMMARY_TABLE = "summary.csv"
+FIGURES = "figures"
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Group:
+    """One variant on one env."""
+
+    env: str
+    variant: str
+    folder: str
+    identity: dict[str, Any]
+    """All that decides its results but the seed."""
+    seeds: list[int] = field(default_factory=list)
+    """Empty once the study no longer asks for this group. Its runs stay, in case it does again."""
+
+    def run(self, root: Path, seed: int) -> Path:
+        return root / self.folder / f"seed-{seed}"
+
+
+@dataclass
+class Index:
+    title: str
+    analysis: AnalysisSettings
+    groups: list[Group]
+
+    def write(self, root: Path) -> None:
+        write_json(root / INDEX, dataclasses.asdict(self))
+
+    @classmethod
+    def read(cls, root: Path) -> "Index":
+        stored = read_json(root / INDEX)
+        groups = [Group(**group) for group in stored["groups"]]
+        if not all(re.fullmatch(r"[\w-][\w.-]*/[\w-][\w.-]*", group.folder) for group in groups):
+            raise StorageError(f"{root / INDEX} names a folder outside the study. Put it back as upswing wrote it.")
+        return cls(stored["title"], AnalysisSettings(**stored["analysis"]), groups)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1).encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StorageError(f"Cannot read {path}: {error}. Put it back as upswing wrote it.") from error
+    check_version(path, stored.pop("format_version", None), FORMAT_VERSION)
+    return stored
+
+
+def refuse_foreign(root: Path, own: str, outputs: tuple[str, ...]) -> None:
+    """Unless `root` has the file `own`, what we would write there is somebody else's."""
+    if root.exists() and not root.is_dir():
+        raise StorageError(f"{root} is a file. Choose a folder.")
+    for name in () if (root / own).exists() else (INDEX, TUNING, run_folder.METRICS, *outputs):
+        if (root / name).exists():
+            raise StorageError(f"{root} already holds other results ({name}). Choose another folder.")
+
+
+def slug(name: str) -> str:
+    """A file name that is safe on any system, and never a path."""
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    return re.sub(r"[^\w.]+", "-", plain)[:80].strip(".-") or "unnamed"
+
+
+def unused(name: str, taken: set[str]) -> str:
+    """`name` or name-2 and so on, which is then taken. Case does not count, as on some disks."""
+    candidates = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    chosen = next(candidate for candidate in candidates if candidate.lower() not in taken)
+    taken.add(chosen.lower())
+    return chosen

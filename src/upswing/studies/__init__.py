@@ -1,0 +1,1 @@
+"""Many runs at once: studies, tuning, and the executors that run them."""

@@ -1,0 +1,123 @@
+"""Runs on a Dask cluster. The user's files go out and the run's files come back, so no disk need be shared."""
+
+import concurrent.futures
+import contextlib
+import functools
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle
+import distributed
+
+import upswing
+from upswing.core.child import Child
+from upswing.core.errors import UpswingError, describe_exception
+from upswing.storage import run_folder
+from upswing.storage.config_file import read_config
+from upswing.storage.files import write_atomically
+from upswing.storage.policy_file import rename_network
+from upswing.studies.recipe import CODE_SETTINGS, Recipe
+from upswing.training.run_pool import RunPool
+from upswing.training.seed_result import SeedResult
+
+Files = dict[str, bytes]
+
+
+class Cargo(NamedTuple):
+    """What the runs of one recipe share. Paths are the client's, and a worker rebuilds them under a folder."""
+
+    version: str
+    files: Files
+    cwd: str
+    import_roots: list[str]
+    objects: bytes
+
+
+class ClusterExecutor:
+    def __init__(self, scheduler: Any) -> None:
+        self._own_client = not isinstance(scheduler, distributed.Client)
+        try:
+            self._client = distributed.Client(scheduler, set_as_default=False) if self._own_client else scheduler
+        except (OSError, ValueError, TypeError) as error:
+            raise UpswingError(f"Cannot reach a Dask scheduler at {scheduler}: {error}") from error
+        self._done = distributed.as_completed(loop=self._client.loop)
+        self._runs: dict[Any, Path] = {}
+        self._cargo: dict[bytes, Any] = {}
+
+    @property
+    def slots(self) -> int:
+        return max(sum(self._client.nthreads().values()), 1)
+
+    def submit(self, folder: Path, recipe: Recipe) -> None:
+        objects = cloudpickle.dumps(recipe.config.unnamed())
+        key = repr(recipe.files).encode() + objects
+        if key not in self._cargo:
+            files = {str(file): file.read_bytes() for file in recipe.files}
+            cargo = Cargo(upswing.__version__, files, str(Path.cwd()), [str(c.root) for c in recipe.code], objects)
+            # Scattered data is lost with its worker, but a task's result is computed again.
+            self._cargo[key] = self._client.submit(cloudpickle.loads, cloudpickle.dumps(cargo), pure=False)
+        future = self._client.submit(run_on_worker, self._cargo[key], _read(folder), pure=False)
+        self._runs[future] = folder
+        self._done.add(future)
+
+    def collect(self) -> SeedResult:
+        future = next(self._done)
+        folder = self._runs.pop(future)
+        try:
+            score, error, files = future.result()
+        except (concurrent.futures.CancelledError, distributed.client.FutureCancelledError) as lost:
+            raise UpswingError("The Dask scheduler was lost. Run the command again to continue.") from lost
+        except Exception as failure:
+            return SeedResult(folder, error=f"The cluster could not run it: {describe_exception(failure)}")
+        finally:
+            future.release()
+        with run_folder.locked(folder):
+            # The summary marks a run as ended, so it comes last.
+            for name in reversed(run_folder.FILES):
+                if name in files and name != run_folder.CONFIG:
+                    write_atomically(folder / name, files[name])
+        return SeedResult(folder, score, error)
+
+    def close(self) -> None:
+        if self._client.status == "running":
+            self._client.cancel([*self._runs, *self._cargo.values()])
+        if self._own_client:
+            self._client.close()
+
+
+def run_on_worker(cargo: Cargo, files: Files) -> tuple[float | None, str | None, Files]:
+    """In a process of its own, which a crashing simulator cannot take the worker down with."""
+    if cargo.version != upswing.__version__:
+        return None, f"The worker has upswing {upswing.__version__}, and the client {cargo.version}.", {}
+    with tempfile.TemporaryDirectory(prefix="upswing-") as scratch:
+        folder, mirror = Path(scratch, "run").resolve(), Path(scratch, "files").resolve()
+
+        def here(path: str) -> Path:
+            return mirror / path.lstrip("/")
+
+        for path, content in [
+            *((here(p), c) for p, c in cargo.files.items()),
+            *((folder / n, c) for n, c in files.items()),
+        ]:
+            write_atomically(path, content)
+        here(cargo.cwd).mkdir(parents=True, exist_ok=True)
+        stored = read_config(folder / run_folder.CONFIG)
+        paths = {name: stored[name] for name in (*CODE_SETTINGS, "warm_start") if stored.get(name, "").startswith("/")}
+        search = os.pathsep.join([*(str(here(root)) for root in cargo.import_roots), *map(os.path.abspath, sys.path)])
+        launch = functools.partial(Child, cwd=here(cargo.cwd), PYTHONPATH=search)
+        with contextlib.closing(RunPool(1, lambda *position: None, exact=True, launch=launch)) as pool:
+            pool.submit(
+                folder, {name: str(here(path)) for name, path in paths.items()} | cloudpickle.loads(cargo.objects)
+            )
+            result = pool.collect()
+        for name in (run_folder.POLICY, run_folder.BEST) if "network" in paths else ():
+            if (folder / name).exists():
+                rename_network(folder / name, paths["network"])
+        return result.score, result.error and result.error.replace(str(mirror), ""), _read(folder)
+
+
+def _read(folder: Path) -> Files:
+    return {name: (folder / name).read_bytes() for name in run_folder.FILES if (folder / name).exists()}

@@ -1,0 +1,171 @@
+"""A study file, expanded into envs × variants × seeds."""
+
+import itertools
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from upswing.analysis.summary import check_names
+from upswing.core import references
+from upswing.core.errors import SettingError, UpswingError, nearest
+from upswing.settings.algorithms import DEFAULT_ALGORITHM
+from upswing.settings.analysis import AnalysisSettings, parse_analysis
+from upswing.settings.fields import Setting, settings_of
+from upswing.settings.run import EnvSettings, RunSettings
+from upswing.storage.config_file import read_config, read_toml, tidy_settings
+from upswing.studies.recipe import Recipe, listed_files
+from upswing.training.config import resolve_config
+
+PUBLISHED = Path(__file__).parent / "published"
+MOST_RUNS = 100_000
+SEED_COUNT = Setting("seeds", int, False, 5, "", {"at_least": 1, "at_most": 10_000})
+_OWN_KEYS = ("title", "envs", "seeds", "files", "variants", "grid", "per_env", "analysis")
+
+
+@dataclass(frozen=True)
+class Study:
+    title: str
+    recipes: dict[tuple[str, str], Recipe]
+    """By env and variant."""
+    seeds: list[int]
+    analysis: AnalysisSettings
+
+
+def read_study(source: str | os.PathLike[str] | dict[str, Any], overrides: dict[str, Any]) -> Study:
+    """From a file, a built-in study's name, or the table that a file would hold. `overrides` win everywhere."""
+    if isinstance(source, dict):
+        return _expand(source, "study", Path(), overrides)
+    path, built_in = Path(source).expanduser(), {file.stem: file for file in sorted(PUBLISHED.glob("*.toml"))}
+    if not path.is_file() and str(source) not in built_in:
+        near = nearest(str(source), [*built_in, *map(str, path.parent.glob("*.toml"))])
+        raise SettingError(f"'{source}' is neither a file nor a built-in study ({', '.join(built_in)}). {near}")
+    path = path if path.is_file() else built_in[str(source)]
+    return _expand(read_toml(path), path.stem, path.parent, overrides)
+
+
+def _expand(table: dict[str, Any], title: str, folder: Path, overrides: dict[str, Any]) -> Study:
+    shared, overrides = tidy_settings(table, folder, "The study"), tidy_settings(overrides, Path(), "The call")
+    for name in shared:
+        if name in ("env", "variant", "algos"):
+            raise SettingError(f"A study has no '{name}'. It lists envs = [...] and [variants.NAME] tables.")
+    own = {key: shared.pop(key) for key in _OWN_KEYS if key in shared}
+    declared = _envs(own.get("envs") or overrides.get("envs"), folder)
+    envs = _envs(overrides.pop("envs"), Path()) if "envs" in overrides else declared
+    envs = {label: declared.get(label, env) for label, env in envs.items()}
+    seeds = _seeds(overrides.pop("seeds", own.get("seeds")), overrides.pop("seed", shared.pop("seed", 0)))
+    default_name = references.short_name(overrides.get("algo", shared.get("algo", DEFAULT_ALGORITHM)))
+    variants = _variants(own, default_name, folder, len(envs) * len(seeds))
+    per_env = _table(own.get("per_env", {}), "per_env")
+    for label in per_env.keys() - declared.keys():
+        raise SettingError(f"per_env names '{label}', which is not in envs. {nearest(label, declared)}")
+    analysis = parse_analysis(_table(own.get("analysis", {}), "analysis"))
+    check_names(AnalysisSettings(**analysis), list(declared), list(variants))
+    for name in analysis.keys() & {"thresholds", "random_returns"}:
+        analysis[name] = {label: value for label, value in analysis[name].items() if label in envs}
+    files, recipes = listed_files(own.get("files", []), folder), {}
+    for (label, env), (variant, chosen) in itertools.product(envs.items(), variants.items()):
+        try:
+            for_env = tidy_settings(_table(per_env.get(label, {}), f"per_env.{label}"), folder, f"per_env.{label}")
+            values = _merged([_with_config(layer, folder) for layer in (shared, for_env, chosen, overrides)])
+            recipes[label, variant] = Recipe.checked(resolve_config(values | {"env": env}), files)
+        except UpswingError as error:
+            raise SettingError(f"In the variant '{variant}' on {label}: {error}{_grid_hint(str(error))}") from error
+    return Study(str(own.get("title", title)), recipes, seeds, AnalysisSettings(**analysis))
+
+
+def _envs(listed: Any, folder: Path) -> dict[str, Any]:
+    """By label, which is the name as it was typed."""
+    if not listed:
+        raise SettingError('A study needs envs, such as envs = ["Pendulum-v1"], above its first [table].')
+    listed = listed if isinstance(listed, list | tuple) else [listed]
+    envs = {e if isinstance(e, str) else references.short_name(e): references.anchor(e, folder) for e in listed}
+    if len(envs) < len(listed):
+        raise SettingError("envs names one env twice.")
+    if any(not (isinstance(env, str) or callable(env)) for env in envs.values()):
+        raise SettingError("Each of envs is an id, file.py:Name, a class or a factory, so that every run has its own.")
+    return envs
+
+
+def _seeds(seeds: Any, first: Any) -> list[int]:
+    seed = settings_of(RunSettings)["seed"]
+    if not isinstance(seeds, list | tuple | range):
+        start = seed.parse(first)
+        return list(range(start, start + SEED_COUNT.parse(SEED_COUNT.default if seeds is None else seeds)))
+    SEED_COUNT.parse(len(seeds))
+    if len(parsed := sorted(set(map(seed.parse, seeds)))) < len(seeds):
+        raise SettingError("seeds lists one seed twice, and the same run is no second sample.")
+    return parsed
+
+
+def _variants(own: dict[str, Any], default_name: str, folder: Path, runs_each: int) -> dict[str, dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    for name, table in (_table(own.get("variants", {}), "variants") or {default_name: {}}).items():
+        settings = tidy_settings(_table(table, f"variants.{name}"), folder, f"variants.{name}")
+        shared_grid = {key: values for key, values in _grid(own.get("grid", {})).items() if key not in settings}
+        grid = shared_grid | _grid(settings.pop("grid", {}))
+        for key, value in (settings | grid).items():
+            if key in (*_OWN_KEYS, "env", "seed"):
+                raise SettingError(f"'{key}' cannot go in a variant or a grid. Put it above the first [table].")
+            if key.isdigit() or (isinstance(value, dict) and key != "env_kwargs"):
+                raise SettingError(f'A variant name with a dot needs quotes: [variants."{name}.{key}"].')
+        if (len(found) + math.prod(map(len, grid.values()))) * runs_each > MOST_RUNS:
+            raise SettingError(f"This study has more than {MOST_RUNS:,} runs, which is the most. Split it.")
+        for values in itertools.product(*grid.values()):
+            point = dict(zip(grid, values, strict=True))
+            label = " ".join([name, *(f"{key}={_shown(value)}" for key, value in point.items())])
+            if label in found:
+                raise SettingError(f"Two variants are both '{label}'.")
+            found[label] = settings | tidy_settings(point, folder, "A grid")
+    return found
+
+
+def _grid(table: Any) -> dict[str, list[Any]]:
+    """Lists of values by setting. One argument of the env is env_kwargs.NAME."""
+    grid = tidy_settings(_table(table, "grid"), Path(), "A grid")
+    if isinstance(grid.get("env_kwargs"), dict):
+        arguments = grid.pop("env_kwargs")
+        grid |= {f"env_kwargs.{name}": values for name, values in arguments.items()}
+    for name, values in grid.items():
+        if not (isinstance(values, list | tuple) and values):
+            raise SettingError(f"A grid gives each setting a list of values, but {name} is {values!r}.")
+    return grid
+
+
+def _merged(layers: list[dict[str, Any]]) -> dict[str, Any]:
+    """Later layers win. The env's arguments are merged one by one."""
+    values: dict[str, Any] = {}
+    for name, value in (item for layer in layers for item in layer.items()):
+        if name.startswith("env_kwargs."):
+            name, value = "env_kwargs", {name.removeprefix("env_kwargs."): value}
+        if name == "env_kwargs":
+            value = values.get(name, {}) | settings_of(EnvSettings)[name].parse(value)
+        values[name] = value
+    return values
+
+
+def _with_config(layer: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A table may start from a config file, such as the one that tuning wrote."""
+    if "config" not in layer:
+        return layer
+    stored = read_config(folder / Path(str(layer["config"])).expanduser())
+    return {name: value for name, value in (stored | layer).items() if name != "config"}
+
+
+def _table(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise SettingError(f"{name} must be a table, written [{name}] with name = value lines under it.")
+    return value
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(_shown, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    return references.short_name(value) if callable(value) else str(value)
+
+
+def _grid_hint(message: str) -> str:
+    return ". To try several values, put the list in a [grid] table." if " cannot be [" in message else ""

@@ -1,0 +1,122 @@
+"""All that decides a run's result but its seed: the settings, and the user's code and files."""
+
+import functools
+import hashlib
+import inspect
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from upswing.core import references
+from upswing.core.errors import SettingError
+from upswing.envs.maker import find_spec
+from upswing.settings.run import without_incidentals
+from upswing.storage import run_folder
+from upswing.storage.config_file import write_config
+from upswing.storage.policy_file import policy_path
+from upswing.studies.user_files import Code, code_behind
+from upswing.training.config import Config
+
+CODE_SETTINGS = ("env", "algo", "network", "surrogate")
+_MOST_BYTES = 200 * 10**6
+
+
+@dataclass(frozen=True)
+class Recipe:
+    config: Config
+    listed: tuple[Path, ...]
+    """Data files that the user named."""
+
+    @classmethod
+    def checked(cls, config: Config, listed: tuple[Path, ...]) -> "Recipe":
+        """Finds a wrong name at once. An env that exists but does not work is a failed run."""
+        if isinstance(config.env, str) and not references.is_reference(config.env):
+            find_spec(config.env)
+        else:
+            references.load(config.env)
+        references.load(config.network.network)
+        return cls(config, listed)
+
+    @functools.cached_property
+    def code(self) -> list[Code]:
+        stored = self.config.stored()
+        return list(filter(None, (code_behind(stored[name]) for name in CODE_SETTINGS if name in stored)))
+
+    @functools.cached_property
+    def files(self) -> tuple[Path, ...]:
+        start = self.config.run.warm_start
+        warm = filter(Path.is_file, (policy_path(start), Path(start, run_folder.CHECKPOINT))) if start else ()
+        return (*(file for code in self.code for file in code.files), *self.listed, *warm)
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """Files count by their content and not their place, so a project can be moved."""
+        settings = without_incidentals(self.config.stored())
+        for name in (*CODE_SETTINGS, "warm_start"):
+            if name in settings:
+                settings[name] = Path(settings[name]).name
+        objects = b"".join(map(_describe, self.config.unnamed().values()))
+        if self.files or objects:
+            settings["code"] = hashlib.sha256(self.file_digests + objects).hexdigest()[:16]
+        return json.loads(json.dumps(settings, default=str))
+
+    @functools.cached_property
+    def file_digests(self) -> bytes:
+        return _digests(self.files)
+
+    def files_have_changed(self) -> bool:
+        return not all(map(Path.is_file, self.files)) or _digests(self.files) != self.file_digests
+
+    def differences(self, earlier: dict[str, Any]) -> list[str]:
+        """A setting that an earlier release did not have is a difference only if the user now gives it."""
+        names = earlier.keys() | (self.identity.keys() & {"code", *self.config.given})
+        return sorted(name for name in names if earlier.get(name) != self.identity.get(name))
+
+    def prepare(self, folder: Path, seed: int) -> None:
+        """With its config on the disk, starting a run is resuming it."""
+        with run_folder.locked(folder):
+            write_config(folder / run_folder.CONFIG, self.config.stored() | {"seed": seed})
+            (folder / run_folder.SUMMARY).unlink(missing_ok=True)
+
+
+def listed_files(names: Any, folder: Path) -> tuple[Path, ...]:
+    """Files, or whole folders of them."""
+    files: list[Path] = []
+    for name in names if isinstance(names, list | tuple) else [names]:
+        path = (folder / Path(str(name)).expanduser()).resolve()
+        if not path.exists():
+            raise SettingError(f"files names {path}, which does not exist.")
+        files += sorted(file for file in (path, *path.rglob("*")) if file.is_file() and "__pycache__" not in file.parts)
+    if (size := sum(file.stat().st_size for file in files)) > _MOST_BYTES:
+        raise SettingError(
+            f"files holds {size / 1e6:,.0f} MB, and the most is {_MOST_BYTES // 10**6}. "
+            "Leave large data out, on a disk that every worker can read."
+        )
+    return tuple(files)
+
+
+def _digests(files: tuple[Path, ...]) -> bytes:
+    return b"".join(_digest(file, file.stat().st_mtime_ns) for file in files)
+
+
+@functools.cache
+def _digest(file: Path, modified: int) -> bytes:
+    return hashlib.sha256(file.read_bytes()).digest()
+
+
+def _describe(value: Any) -> bytes:
+    """A class pickles differently in each process, so its attributes stand for it."""
+    if not inspect.isclass(value):
+        return cloudpickle.dumps(value)
+    own = [base for base in value.__mro__ if references.is_placeholder(references.name_of(base))]
+    parts = [(name, part) for base in own for name, part in vars(base).items() if inspect.isfunction(part)]
+    plain = [(k, v) for base in own for k, v in vars(base).items() if not k.startswith("_") and not callable(v)]
+    return repr([[(name, _bytecode(part.__code__), part.__defaults__) for name, part in parts], plain]).encode()
+
+
+def _bytecode(code: Any) -> Any:
+    constants = [_bytecode(constant) if inspect.iscode(constant) else constant for constant in code.co_consts]
+    return code.co_code, code.co_names, constants

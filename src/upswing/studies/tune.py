@@ -1,0 +1,167 @@
+"""`tune`: search for settings on some seeds, then score the winner beside the defaults on others."""
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from upswing.analysis.formatting import as_csv
+from upswing.analysis.report import Report
+from upswing.core import references
+from upswing.core.errors import SettingError, UpswingError, import_extra
+from upswing.settings.analysis import AnalysisSettings
+from upswing.settings.run import without_incidentals
+from upswing.storage import run_folder
+from upswing.storage.config_file import read_config, write_config
+from upswing.storage.files import write_atomically
+from upswing.storage.study_folder import TUNING, read_json, refuse_foreign, write_json
+from upswing.studies.batch import Batch, open_batch
+from upswing.studies.definition import SEED_COUNT, Study
+from upswing.studies.recipe import Recipe, listed_files
+from upswing.studies.study import run_study
+from upswing.training.config import resolve_config
+from upswing.training.train import given
+
+if TYPE_CHECKING:
+    from upswing.studies.search import Search
+
+BEST, TRIALS_TABLE = "best.toml", "trials.csv"
+_LEAN = {"report": False, "tensorboard": False}
+_FAILURES_BEFORE_GIVING_UP = 3
+RecipeFor = Callable[[dict[str, Any]], Recipe]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    settings: dict[str, Any]
+    """The winner's values of the settings that were searched."""
+    config: Path
+    """A file that `train` takes."""
+    report: Report
+    """The variants `defaults` and `tuned`, on seeds that the search never used."""
+
+
+def tune(
+    env: Any = None,
+    algo: Any = None,
+    steps: int | float | None = None,
+    *,
+    out: str | os.PathLike[str],
+    trials: int = 30,
+    seeds: int = 3,
+    fresh_seeds: int = 10,
+    space: str | os.PathLike[str] | dict[str, Any] | None = None,
+    config: str | os.PathLike[str] | None = None,
+    files: list[str] | None = None,
+    workers: int | None = None,
+    scheduler: Any = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Tuning:
+    """Search until `out` holds `trials` trials of up to `seeds` seeds each. Settings that you give stay fixed."""
+    import_extra("optuna", "tune", "Tuning")
+    from upswing.studies.search import Search, Trial
+    from upswing.studies.search_space import dimensions, read_space
+
+    counts = {"trials": trials, "seeds": seeds, "fresh_seeds": fresh_seeds}
+    trials, seeds, fresh_seeds = (dataclasses.replace(SEED_COUNT, name=n).parse(v) for n, v in counts.items())
+    fixed = (read_config(Path(config).expanduser()) if config else {}) | given(
+        settings, env=env, algo=algo, steps=steps
+    )
+    listed, root = listed_files(files or [], Path()), Path(out).expanduser()
+
+    def recipe_for(chosen: dict[str, Any]) -> Recipe:
+        return Recipe.checked(resolve_config(fixed | chosen), listed)
+
+    base = recipe_for({})
+    if not base.config.run.score_episodes:
+        raise SettingError("Tuning compares scores, so score_episodes cannot be 0.")
+    table = read_space(space, base.config)
+    search = Search(dimensions(table, base.config), base.config.run.seed, seeds, [])
+    for name, axis in search.space.items():
+        for parameter in axis.extremes:
+            recipe_for({name: axis.value(parameter)})
+    terms = json.loads(json.dumps({"space": table, "seed": search.seed, "seeds": seeds}, default=references.name_of))
+    refuse_foreign(root, TUNING, (BEST, TRIALS_TABLE))
+    with run_folder.locked(root):
+        search.trials = [Trial(**trial) for trial in _earlier_trials(root, base, terms)]
+
+        def save() -> None:
+            stored = [dataclasses.asdict(trial) for trial in search.trials]
+            write_json(root / TUNING, {"identity": base.identity, **terms, "trials": stored})
+
+        left = sum(seeds - len(t.scores) for t in search.trials if t.state == "running")
+        left += seeds * max(trials - len(search.trials), 0)
+        with open_batch(f"{trials} trials", left * base.config.run.steps, workers, scheduler, progress) as batch:
+            _search(search, trials, root, recipe_for, batch, save)
+        write_atomically(root / TRIALS_TABLE, as_csv(_trial_rows(search)))
+        if (winner := search.winner()) is None:
+            raise UpswingError(f"No trial was completed. Their errors are in {root / 'trials'}.")
+        best = search.settings(winner)
+        tuned, name = recipe_for(best), references.short_name(base.config.env)
+        resolved = without_incidentals(tuned.config.stored())
+        write_config(root / BEST, {key: resolved[key] for key in ["env", "algo", *best, *resolved] if key in resolved})
+        fresh = list(range(search.seed + seeds, search.seed + seeds + fresh_seeds))
+        recipes = {(name, "defaults"): base, (name, "tuned"): tuned}
+        rescoring = Study(f"Tuned against default settings on {name}", recipes, fresh, AnalysisSettings())
+        return Tuning(best, root / BEST, run_study(rescoring, root / "rescored", workers, scheduler, progress))
+
+
+def _search(
+    search: "Search", total: int, root: Path, recipe_for: RecipeFor, batch: Batch, save: Callable[[], None]
+) -> None:
+    base, under_way = recipe_for({}).config, {}
+
+    def start_next_seed(number: int) -> None:
+        trial = search.trials[number]
+        seed = search.seed + len(trial.scores)
+        folder = root / "trials" / f"trial-{number}" / f"seed-{seed}"
+        under_way[folder] = number
+        batch.start(folder, recipe_for(search.settings(trial) | _LEAN), seed)
+
+    for number, trial in enumerate(search.trials):
+        if trial.state == "running":
+            start_next_seed(number)
+    while under_way or len(search.trials) < total:
+        while len(search.trials) < total and len(under_way) < batch.executor.slots:
+            search.propose(base.values())
+            save()
+            start_next_seed(len(search.trials) - 1)
+        result = batch.collect()
+        trial = search.trials[number := under_way.pop(result.folder)]
+        search.record(trial, result.score)
+        failed = sum(other.state == "failed" for other in search.trials)
+        if failed >= min(_FAILURES_BEFORE_GIVING_UP, total) and not any(other.scores for other in search.trials):
+            raise UpswingError(f"The first {failed} trials all failed, the last with: {result.error}")
+        if any(other.scores for other in search.trials):
+            save()
+        if trial.state == "running":
+            start_next_seed(number)
+        else:
+            batch.count((search.seeds_per_trial - len(trial.scores) - bool(result.error)) * base.run.steps)
+
+
+def _earlier_trials(root: Path, base: Recipe, terms: dict[str, Any]) -> list[dict[str, Any]]:
+    if not (root / TUNING).exists():
+        return []
+    stored = read_json(root / TUNING)
+    changed = base.differences(stored["identity"]) + [name for name in terms if terms[name] != stored[name]]
+    if changed:
+        raise SettingError(
+            f"{root} holds a search with other terms ({', '.join(changed)}), whose scores cannot be mixed with these. "
+            "Undo the change, or choose another folder."
+        )
+    return stored["trials"]
+
+
+def _trial_rows(search: "Search") -> list[dict[str, Any]]:
+    return [
+        {"trial": number, "state": trial.state, "seeds": len(trial.scores)}
+        | {"mean": trial.mean if trial.scores else math.nan}
+        | search.settings(trial)
+        for number, trial in enumerate(search.trials)
+    ]

@@ -1,0 +1,88 @@
+"""Runs in worker processes. Each process takes runs in turn, and so compiles a shape once."""
+
+import collections
+import contextlib
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from upswing.core.child import Child
+from upswing.training.seed_result import SeedResult
+from upswing.training.train import reopen
+
+Note = Callable[[Path, int, float], None]
+"""Takes a run's folder, its step count and its recent return."""
+
+_SAVING_SECONDS = 60.0
+# A process keeps every program that it has compiled, so it is replaced now and then.
+_RUNS_PER_PROCESS = 100
+# Each process has one core, and none may take the whole of an accelerator's memory.
+_VARIABLES = {"PJRT_NPROC": "1", "OMP_NUM_THREADS": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+
+
+class RunPool:
+    """With `exact`, a run that cannot resume bit for bit starts again."""
+
+    def __init__(self, slots: int, note: Note, exact: bool = False, launch: Callable[..., Child] = Child) -> None:
+        self.slots, self._note, self._exact, self._launch = slots, note, exact, launch
+        self._waiting: collections.deque[tuple[Path, dict[str, Any]]] = collections.deque()
+        self._busy: dict[Any, tuple[Child, Path]] = {}
+        self._runs: dict[Child, int] = {}
+
+    def submit(self, folder: Path, changes: dict[str, Any]) -> None:
+        """Queue the run whose config.toml is in `folder`."""
+        self._waiting.append((folder, changes))
+        self._dispatch()
+
+    def collect(self) -> SeedResult:
+        """Wait for any run to end."""
+        while True:
+            for connection in wait(list(self._busy)):
+                child, folder = self._busy[connection]
+                try:
+                    message = child.connection.recv()
+                except (EOFError, ConnectionError):
+                    message = SeedResult(folder, error=f"Its process {self._retire(child)}.")
+                if not isinstance(message, SeedResult):
+                    self._note(folder, *message)
+                    continue
+                del self._busy[connection]
+                if self._runs.get(child) == _RUNS_PER_PROCESS:
+                    self._retire(child)
+                self._dispatch()
+                return message
+
+    def close(self) -> None:
+        """Runs that are under way save and stop."""
+        for child, _ in self._busy.values():
+            child.process.terminate()
+        for child in self._runs:
+            child.connection.close()
+        for child in self._runs:
+            child.stop(_SAVING_SECONDS)
+
+    def _dispatch(self) -> None:
+        while self._waiting and len(self._busy) < self.slots:
+            idle = (child for child in self._runs if child.connection not in self._busy)
+            child = next(idle, None) or self._launch(__name__, **_VARIABLES)
+            self._runs[child] = self._runs.get(child, 0) + 1
+            folder, changes = self._waiting.popleft()
+            self._busy[child.connection] = child, folder
+            child.send((folder, changes, self._exact))
+
+    def _retire(self, child: Child) -> str:
+        del self._runs[child]
+        return child.stop(1)
+
+
+def serve(connection: Connection) -> None:
+    while True:
+        folder, changes, exact = connection.recv()
+        try:
+            with contextlib.ExitStack() as resources:
+                loop = reopen(folder, changes, None, resources, has_spare_cores=False, exact=exact)
+                result = SeedResult(folder, loop.run(None, lambda *position: connection.send(position)).score)
+        except Exception as error:
+            result = SeedResult.failed(folder, error)
+        connection.send(result)
