@@ -3,12 +3,10 @@ import os
 import jax
 import numpy as np
 import pytest
-from scipy import stats
 from small_runs import ROLLOUT, SMALL, same_arrays, train_small
 from thermostat import Thermostat
 
 import upswing
-from upswing.analysis.statistics import mean_interval
 from upswing.core.seeding import Stream, env_seeds, stream_key
 from upswing.storage.checkpoint import Checkpoint
 from upswing.storage.tensors import write_tensors
@@ -66,8 +64,3 @@ def test_a_seed_that_raises_or_crashes_stops_no_other(tmp_path):
 def test_seeds_cannot_share_an_instance(tmp_path):
     with pytest.raises(upswing.UpswingError, match="Each seed needs its own"):
         upswing.train_seeds(Thermostat(), seeds=2, out=tmp_path)
-
-
-def test_the_interval_is_scipys():
-    values = np.random.default_rng(0).normal(3, 2, 5)
-    assert mean_interval(values) == pytest.approx(stats.t.interval(0.95, 4, values.mean(), stats.sem(values)))

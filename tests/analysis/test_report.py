@@ -1,0 +1,80 @@
+import html
+import re
+
+import pytest
+from fake_results import read_table, write_run, write_study
+from scipy import stats
+from small_runs import python
+
+import upswing
+from upswing.cli import main as cli
+
+
+def test_the_table_has_the_numbers_and_counts_every_run(tmp_path):
+    scores = {("A", "old"): [4.0, 8, 12, 16], ("A", "new"): [40.0, 44, 48, "It broke.", None]}
+    report = upswing.report(write_study(tmp_path, scores, thresholds={"A": 12}))
+    old, new = read_table(tmp_path / "summary.csv")
+    assert [float(old[name]) for name in ("mean", "ci_low", "ci_high")] == pytest.approx(
+        [10, *stats.t.interval(0.95, 3, 10, stats.sem([4, 8, 12, 16]))]
+    )
+    # Half of the old seeds never reach 12, so they have no median. The new ones do at 200, 200, 100 and never.
+    assert [old[name] for name in ("seeds", "reached", "steps_to_threshold")] == ["4", "2", ""]
+    expected = {"seeds": "3", "failed": "1", "unfinished": "1", "reached": "3", "steps_to_threshold": "200"}
+    assert new.items() >= (expected | {"difference": "34", "probability_of_improvement": "1"}).items()
+    assert float(new["p_value"]) == pytest.approx(stats.ttest_ind([40, 44, 48], [4, 8, 12, 16], equal_var=False).pvalue)
+    assert list(report.failures.values()) == ["It broke."]
+    page = report.page.read_text(encoding="utf-8")
+    assert "9 runs: 7 finished, 1 failed" in page and "It broke." in page and "new scores higher than old" in page
+    assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
+    assert {path.name for path in (tmp_path / "figures").iterdir()} == {
+        f"A-{name}.{kind}" for name in ("steps", "time", "scores") for kind in ("png", "svg")
+    }
+
+
+def test_names_stay_text_and_files_stay_inside(tmp_path):
+    envs, variants = ["../../<b>é</b>", "=1+1"], ["<script>alert(1)</script>", "=cmd|' /C calc'!A0", r"$\frac$ 日本"]
+    root = write_study(tmp_path / "a" / "b", {(env, variant): [1.0, 2, 3] for env in envs for variant in variants})
+    page = upswing.report(root).page.read_text(encoding="utf-8")
+    assert "<script" not in page and "<b>" not in page
+    assert all(name in html.unescape(page) for name in envs + variants)
+    rows = read_table(root / "summary.csv")
+    assert [row["variant"] for row in rows[:3]] == [variants[0], "'" + variants[1], variants[2]]
+    assert [rows[0]["env"], rows[3]["env"]] == [envs[0], "'=1+1"]
+    assert all(root in path.parents for path in tmp_path.rglob("*") if path.is_file())
+    assert not any(b"<script" in figure.read_bytes() for figure in root.glob("figures/*.svg"))
+
+
+def test_loose_runs_are_grouped_by_their_settings(tmp_path, caplog):
+    for name, score, gamma, seed in [("a", 1.0, 0.9, 0), ("b", 3.0, 0.9, 1), ("c", 9.0, 0.5, 0), ("d", 1.0, 0.9, 0)]:
+        write_run(tmp_path / name, score, gamma=gamma, seed=seed)
+    rows = upswing.report(tmp_path).rows
+    assert [(row["variant"], row["seeds"], row["mean"]) for row in rows] == [
+        ("ppo gamma=0.9", 2, 2),
+        ("ppo gamma=0.5", 1, 9),
+    ]
+    assert "repeats the seed and settings" in caplog.text
+
+
+def test_a_damaged_run_is_counted_and_hides_no_other(tmp_path, capsys):
+    write_study(tmp_path, {("A", "only"): [1.0, 2, 6]})
+    (tmp_path / "env" / "variant-0" / "seed-2" / "summary.json").write_text("{")
+    assert cli.run(["report", str(tmp_path), "--thresholds", "A=2"]) == 0
+    assert re.search(r"A +only +2 +1.5 .* 1 failed", capsys.readouterr().out)
+    assert read_table(tmp_path / "summary.csv")[0]["reached"] == "1"
+
+
+def test_mistakes_are_named_and_no_other_file_is_replaced(tmp_path):
+    study = write_study(tmp_path / "study", {("A", "only"): [1.0]})
+    (tmp_path / "summary.csv").write_text("mine")
+    with pytest.raises(upswing.UpswingError, match="is not upswing's"):
+        upswing.report(study, out=tmp_path)
+    with pytest.raises(upswing.UpswingError, match="Did you mean 'only'"):
+        upswing.report(study, baseline="olny")
+    with pytest.raises(upswing.UpswingError, match="no folder"):
+        upswing.report(tmp_path / "nothing")
+    assert (tmp_path / "summary.csv").read_text() == "mine"
+
+
+def test_a_report_needs_no_jax(tmp_path):
+    code = "import sys, upswing; upswing.report(sys.argv[1]); print('jax' in sys.modules)"
+    assert python(code, write_study(tmp_path, {("A", "only"): ["It broke."]})).stdout == "False\n"

@@ -1,0 +1,37 @@
+"""Studies and runs that were never trained, whose every score is known."""
+
+import csv
+
+from upswing.settings.analysis import AnalysisSettings
+from upswing.storage import run_folder
+from upswing.storage.config_file import write_config
+from upswing.storage.study_folder import Group, Index
+
+
+def write_run(folder, score, **settings):
+    """Its training return climbs to `score` in four rows of 100 steps. A score that is text is its error."""
+    write_config(folder / "config.toml", {"env": "Pendulum-v1", "algo": "ppo", "seed": 0} | settings)
+    if isinstance(score, str):
+        run_folder.write_summary(folder, {"outcome": "failed", "error": score})
+    elif score is not None:
+        rows = "".join(f"{100 * row},{row},{score * row / 4},20\n" for row in range(1, 5))
+        (folder / "metrics.csv").write_text("step,seconds,episode_return,episodes\n" + rows)
+        run_folder.write_summary(folder, {"outcome": "finished", "score": score, "steps": 400, "seconds": {"total": 4}})
+
+
+def write_study(root, scores, **analysis):
+    """`scores` has a list by (env, variant)."""
+    groups = [
+        Group(env, variant, f"env/variant-{number}", {}, list(range(len(values))))
+        for number, ((env, variant), values) in enumerate(scores.items())
+    ]
+    Index("A study", AnalysisSettings(**analysis), groups).write(root)
+    for group, values in zip(groups, scores.values(), strict=True):
+        for seed, score in enumerate(values):
+            write_run(group.run(root, seed), score, seed=seed)
+    return root
+
+
+def read_table(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))

@@ -1,0 +1,89 @@
+import pytest
+
+from upswing.core.errors import SettingError
+from upswing.studies.definition import PUBLISHED, read_study
+
+TEXT = """envs = ["Pendulum-v1", "CartPole-v1"]
+seeds = 2
+seed = 7
+gamma = 0.5
+epochs = 1
+
+[grid]
+clip_range = [0.1, 0.3]
+
+[per_env.CartPole-v1]
+gamma = 0.6
+epochs = 2
+
+[variants."a é"]
+algo = "ppo"
+epochs = 3
+clip_range = 0.2
+
+[variants.b]
+grid.hidden_sizes = [[4], [4, 8]]
+"""
+
+
+def read(tmp_path, text, encoding="utf-8", **overrides):
+    (tmp_path / "study.toml").write_bytes(text.encode(encoding))
+    return read_study(tmp_path / "study.toml", overrides)
+
+
+def test_grids_multiply_and_later_layers_win(tmp_path):
+    study = read(tmp_path, TEXT, steps="1e3")
+    assert study.seeds == [7, 8]
+    assert [variant for env, variant in study.recipes if env == "CartPole-v1"] == [
+        "a é",
+        *(f"b clip_range={clip} hidden_sizes={sizes}" for clip in (0.1, 0.3) for sizes in ("4", "4,8")),
+    ]
+
+    def values(env, variant):
+        found = study.recipes[env, variant].config.values()
+        return [found[name] for name in ("algo", "gamma", "epochs", "clip_range", "hidden_sizes", "steps")]
+
+    assert values("CartPole-v1", "a é") == ["ppo", 0.6, 3, 0.2, (64, 64), 1000]
+    assert values("Pendulum-v1", "b clip_range=0.3 hidden_sizes=4,8") == ["penalty-ppo", 0.5, 1, 0.3, (4, 8), 1000]
+
+
+def test_a_file_saved_on_windows_is_the_same_study(tmp_path):
+    plain, windows = read(tmp_path, TEXT), read(tmp_path, TEXT.replace("\n", "\r\n"), "utf-8-sig")
+    assert windows == plain
+
+
+def test_a_grid_reaches_the_envs_own_arguments():
+    table = {"envs": ["Pendulum-v1"], "env_kwargs": {"a": 1, "g": 1}, "grid": {"env_kwargs": {"g": [5, 9]}}}
+    recipes = read_study(table, {}).recipes.values()
+    assert [recipe.config.env_settings.env_kwargs for recipe in recipes] == [{"a": 1, "g": 5}, {"a": 1, "g": 9}]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("envs =", "env =", "It lists envs"),
+        ('"Pendulum-v1"', '"Pendulm-v1"', "Pendulum-v1"),
+        ("seeds = 2", "seeds = [1, 1]", "one seed twice"),
+        ("gamma = 0.5", "gama = 0.5", "Did you mean 'gamma'"),
+        ("gamma = 0.5", "gamma = [0.5, 0.9]", r"\[grid\] table"),
+        ("[0.1, 0.3]", "0.1", "a list of values"),
+        ("[0.1, 0.3]", str(list(range(20_000))), "more than 100,000 runs"),
+        ("per_env.CartPole-v1", "per_env.Cartpole-v1", "Did you mean 'CartPole-v1'"),
+        ('"a é"', "lr0.1", "needs quotes"),
+        ('algo = "ppo"', "seeds = 3", "cannot go in a variant"),
+        ("[grid]", "[analysis]\nbaseline = 'c'\n[grid]", "names the variant 'c'"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_mistake_is_named(tmp_path, old, new, words):
+    with pytest.raises(SettingError, match=words):
+        read(tmp_path, TEXT.replace(old, new))
+
+
+def test_the_built_in_studies_have_their_published_size():
+    studies = {file.stem: read_study(file.stem, {}) for file in PUBLISHED.glob("*.toml")}
+    sizes = {name: (len(study.recipes), len(study.seeds)) for name, study in studies.items()}
+    assert (sizes["surrogates"], sizes["penalty-ppo-paper"]) == ((7 * 11, 3), (3, 20))
+    assert not set(studies["penalty-ppo-paper"].seeds) & set(studies["penalty-ppo-readings"].seeds)
+    with pytest.raises(SettingError, match="Did you mean 'surrogates'"):
+        read_study("surogates", {})
