@@ -54,6 +54,8 @@ def minibatch_count(batch: Batch, largest: int) -> int:
 def minibatches(batch: Batch, largest: int, key: PRNGKeyArray) -> Batch:
     """The batch shuffled into [count, size]. An uneven batch is spread evenly, with filler to square it."""
     samples, count = len(batch.weight), minibatch_count(batch, largest)
+    if count == 1:
+        return jax.tree.map(lambda array: array[None], batch)
     grid = shuffled_grid(key, count, -(-samples // count))
     rows = jnp.minimum(grid, samples - 1)
     shuffled = jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), batch)

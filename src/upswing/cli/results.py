@@ -50,7 +50,8 @@ def print_report(report: "Report") -> int:
     for cells in table:
         print("  ".join(map(str.ljust, cells, widths)).rstrip())
     if len(report.findings) <= _MOST_PRINTED_FINDINGS:
-        print(*report.findings, sep="\n")
+        for finding in report.findings:
+            print(finding)
     else:
         print(f"The page has the verdicts of {len(report.findings)} comparisons.")
     if report.failures:

@@ -12,6 +12,13 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from upswing.core.clock import Clock
 
+_CPU_OPTIONS = {
+    # XLA keeps to 256-bit vectors unless told that wider ones are welcome.
+    "xla_cpu_prefer_vector_width": 512,
+    # Our operations are too small to share among threads, and reusing buffers keeps them in the cache.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
+
 
 def as_key(data: Any) -> jax.Array:
     """A typed key from its two stored words, whatever generator the process defaults to."""
@@ -41,8 +48,7 @@ class Program:
 
     def __call__(self, *arguments: Any) -> Any:
         if self._compiled is None:
-            # XLA keeps to 256-bit vectors unless told that wider ones are welcome.
-            options = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else None
+            options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
             with self.clock.measure("compiling"):
                 self._compiled = self.jitted.lower(*self.static, *arguments).compile(options)
         return self._compiled(*arguments)

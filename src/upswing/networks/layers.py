@@ -6,33 +6,15 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from upswing.core import references
 from upswing.core.errors import SettingError, describe_exception
+from upswing.maths.kernels import affine, tanh
 from upswing.settings.run import NetworkSettings
 
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": jnp.tanh, "relu": jax.nn.relu, "silu": jax.nn.silu}
-
-
-@jax.custom_vjp
-def _affine(x: Array, weight: Array, bias: Array) -> Array:
-    return x @ weight + bias
-
-
-def _affine_gradient(saved: tuple[Array, Array], upstream: Array) -> tuple[Array, Array, Array]:
-    """The usual gradient, in the forms that XLA's CPU backend runs fastest."""
-    x, weight = saved
-    # The fast kernel takes no transposed left side, and without the barrier XLA would fold the transpose back in.
-    narrow = weight.shape[1] < min(weight.shape[0], 16)
-    left, right = (upstream, x) if narrow else (x, upstream)
-    product = jax.lax.optimization_barrier(left.T) @ right
-    return upstream @ weight.T, product.T if narrow else product, jnp.ones(len(x), x.dtype) @ upstream
-
-
-_affine.defvjp(lambda x, weight, bias: (x @ weight + bias, (x, weight)), _affine_gradient)
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": tanh, "relu": jax.nn.relu, "silu": jax.nn.silu}
 
 
 class Dense(eqx.Module):
@@ -40,7 +22,7 @@ class Dense(eqx.Module):
     bias: Float[Array, " outputs"]
 
     def __call__(self, x: Float[Array, "n inputs"]) -> Float[Array, "n outputs"]:
-        return _affine(x, self.weight, self.bias)
+        return affine(x, self.weight, self.bias)
 
 
 class MLP(eqx.Module):

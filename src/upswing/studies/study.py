@@ -44,7 +44,8 @@ def run_study(wanted: Study, root: Path, workers: Any, scheduler: Any, progress:
             for seed in group.seeds
         ]
         missing = [cell for cell in cells if not _has_ended(cell[0])]
-        title, steps = f"{len(missing)} of {len(cells)} runs", sum(recipe.config.run.steps for _, recipe, _ in missing)
+        title = f"{len(missing)} {'more ' * (len(missing) < len(cells))}run{'s' * (len(missing) != 1)}"
+        steps = sum(recipe.config.run.steps for _, recipe, _ in missing)
         with open_batch(title, steps, workers, scheduler, progress) as batch:
             index.write(root)
             for cell in missing:

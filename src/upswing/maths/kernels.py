@@ -1,0 +1,51 @@
+"""A layer's arithmetic, in the forms that XLA's CPU backend runs fastest. Most of training's time is spent here."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+# Up to this many inputs, a sum that fuses with the activation beats a call of the matrix kernel.
+_FEW_INPUTS = 8
+_FEW_OUTPUTS = 15
+
+
+@jax.custom_jvp
+def tanh(x: Array) -> Array:
+    """Within 2e-6 of the true value, in half the time of `jnp.tanh`. A minimax fit of the relative error on ±7."""
+    x = jnp.clip(x, -7, 7)
+    s = x * x
+    return (
+        x
+        * (248550.39 + s * (30646.678 + s * (571.59856 + s)))
+        / (248550.39 + s * (113495.51 + s * (5265.3413 + s * 35.95578)))
+    )
+
+
+tanh.defjvps(lambda tangent, y, x: tangent * (1 - y * y))
+
+
+def _affine(
+    x: Float[Array, "n inputs"], weight: Float[Array, "inputs outputs"], bias: Float[Array, " outputs"]
+) -> Float[Array, "n outputs"]:
+    if not 0 < len(weight) <= _FEW_INPUTS:
+        return x @ weight + bias
+    return sum((x[:, i : i + 1] * weight[i : i + 1] for i in range(len(weight))), bias)
+
+
+def _affine_gradient(saved: tuple[Array, Array], upstream: Array) -> tuple[Array, Array, Array]:
+    (x, weight), ones = saved, jnp.ones(len(upstream), upstream.dtype)
+
+    # The fast kernel takes no transposed left side, and without the barrier XLA would fold the transpose back in.
+    def product(left: Array, right: Array) -> Array:
+        return jax.lax.optimization_barrier(left) @ right
+
+    if len(weight) <= _FEW_INPUTS:
+        both = product(jnp.vstack([x.T, ones]), upstream)
+        return upstream @ weight.T, both[:-1], both[-1]
+    narrow = weight.shape[1] < len(weight) and weight.shape[1] <= _FEW_OUTPUTS
+    return upstream @ weight.T, product(upstream.T, x).T if narrow else product(x.T, upstream), ones @ upstream
+
+
+affine = jax.custom_vjp(_affine)
+"""x·W + b."""
+affine.defvjp(lambda x, weight, bias: (_affine(x, weight, bias), (x, weight)), _affine_gradient)
