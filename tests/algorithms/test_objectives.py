@@ -226,8 +226,9 @@ def test_vpgs_gradient_is_the_score_function_estimate(v):
 
 def test_uneven_minibatches_hold_each_sample_once(v):
     split = jax.device_get(jax.jit(lambda batch: minibatches(batch, 15, jax.random.key(0)))(v.batch))
-    assert split.weight.shape == (3, 11)
-    real = split.weight == 1
+    assert split.share.shape == (3, 11)
+    real = split.share > 0
+    assert_allclose(split.share, real / real.sum(axis=1, keepdims=True))
     order, expected = np.argsort(split.target[real]), np.argsort(v.returns)
     assert_array_equal(split.target[real][order], v.returns[expected])
     assert_array_equal(split.action[0][real][order], v.actions[expected])

@@ -10,7 +10,7 @@ from upswing.algorithms.base import Algorithm, Metrics
 from upswing.core.rollout import Rollout
 from upswing.maths.distributions import Joint, RawAction
 from upswing.maths.returns import lambda_returns, monte_carlo_returns
-from upswing.maths.statistics import explained_variance, standardise, weighted_mean
+from upswing.maths.statistics import explained_variance, shares, standardise, weighted_mean
 from upswing.networks.agent import Agent, Inputs
 
 
@@ -28,14 +28,14 @@ class Batch(NamedTuple):
     advantage: Float[Array, " n"]
     """G − V(s), standardised over the whole rollout if `normalise_advantages` is on."""
     probes: Any
-    weight: Float[Array, " n"]
-    """1 for a real sample and 0 for filler."""
+    share: Float[Array, " n"]
+    """A sample's part in a mean: 0 for filler, and equal parts of 1 for the rest."""
     extra: Any = None
     """Free for an algorithm's own per-sample arrays."""
 
     def mean(self, values: Float[Array, " n"]) -> Scalar:
         """The mean over the real samples."""
-        return weighted_mean(values, self.weight)
+        return weighted_mean(values, self.share)
 
     def ratio(self, new: Joint) -> Float[Array, " n"]:
         """π_new(a|s) / π_old(a|s), capped at e²⁰ so that it cannot overflow."""
@@ -59,14 +59,14 @@ def make_batch(algorithm: Algorithm, agent: Agent, rollout: Rollout, key: PRNGKe
             algorithm.gamma,
             algorithm.gae_lambda,
         )
-    action, old, target, weight = jax.tree.map(
+    action, old, target, valid = jax.tree.map(
         lambda array: array.reshape(-1, *array.shape[2:]),
-        (rollout.action, rollout.distribution, target, rollout.valid.astype(jnp.float32)),
+        (rollout.action, rollout.distribution, target, rollout.valid),
     )
     inputs, probes = agent.inputs(rollout.observation, rollout.action_mask), agent.probes(old, key)
-    value = agent.state_value(inputs, probes)
-    advantage = standardise(target - value, weight) if algorithm.normalise_advantages else target - value
-    return Batch(inputs, action, old, old.log_prob(action), target, value, advantage, probes, weight)
+    value, share = agent.state_value(inputs, probes), shares(valid)
+    advantage = standardise(target - value, share) if algorithm.normalise_advantages else target - value
+    return Batch(inputs, action, old, old.log_prob(action), target, value, advantage, probes, share)
 
 
 def critic_loss(agent: Agent, batch: Batch) -> Scalar:
@@ -83,5 +83,5 @@ def diagnostics(agent: Agent, batch: Batch) -> Metrics:
     return {
         "kl": mean_kl(agent, batch),
         "entropy": batch.mean(agent.distribution(batch.inputs).entropy()),
-        "explained_variance": explained_variance(batch.value, batch.target, batch.weight),
+        "explained_variance": explained_variance(batch.value, batch.target, batch.share),
     }

@@ -14,6 +14,7 @@ from upswing.algorithms.base import Algorithm
 from upswing.algorithms.batch import Batch
 from upswing.maths.adam import AdamState, adam_step
 from upswing.maths.shuffle import shuffled_grid
+from upswing.maths.statistics import shares
 from upswing.networks.agent import Agent
 
 Vector = Float[Array, " p"]
@@ -48,18 +49,18 @@ BOTH = Part(lambda agent: (agent.policy.actor, agent.critic))
 
 
 def minibatch_count(batch: Batch, largest: int) -> int:
-    return -(-len(batch.weight) // largest)
+    return -(-len(batch.share) // largest)
 
 
 def minibatches(batch: Batch, largest: int, key: PRNGKeyArray) -> Batch:
     """The batch shuffled into [count, size]. An uneven batch is spread evenly, with filler to square it."""
-    samples, count = len(batch.weight), minibatch_count(batch, largest)
+    samples, count = len(batch.share), minibatch_count(batch, largest)
     if count == 1:
         return jax.tree.map(lambda array: array[None], batch)
     grid = shuffled_grid(key, count, -(-samples // count))
     rows = jnp.minimum(grid, samples - 1)
     shuffled = jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), batch)
-    return shuffled._replace(weight=jnp.where(grid < samples, shuffled.weight, 0))
+    return shuffled._replace(share=shares(jnp.where(grid < samples, shuffled.share, 0)))
 
 
 def descend(

@@ -41,7 +41,7 @@ class PenaltyPPO(PenaltyPPOSettings, Proximal):
         """G − V̂_w(s). It is centred inside the loss, or the literal objective would pay the critic to lower V̂."""
         baseline = agent.state_value(batch.inputs, batch.probes) if self.live_advantage else batch.value
         advantage = batch.target - (baseline if self.baseline_gradient else jax.lax.stop_gradient(baseline))
-        return standardise(advantage, batch.weight) if self.normalise_advantages else advantage
+        return standardise(advantage, batch.share) if self.normalise_advantages else advantage
 
     def loss(self, agent: Agent, batch: Batch) -> tuple[Scalar, Metrics]:
         """−L(θ, w) + λ·E[(G − Q_w(s, a))²] (§4.3)."""

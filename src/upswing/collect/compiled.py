@@ -29,7 +29,8 @@ def scan_envs(env: CompiledEnv, steps: int, policy: Policy, state: EnvState, key
 
     def advance(state: EnvState, drawn: Any) -> tuple[EnvState, Any]:
         noise, step_keys, reset_keys = drawn
-        action = policy.distribution(state.observation).sample(noise)
+        distribution = policy.distribution(state.observation)
+        action = distribution.sample(noise)
         moved, outcome = jax.vmap(env.step)(step_keys, state, policy.to_env(action))
         done = outcome.terminated | outcome.truncated
 
@@ -38,13 +39,11 @@ def scan_envs(env: CompiledEnv, steps: int, policy: Policy, state: EnvState, key
             return choose(done, jax.vmap(env.reset)(reset_keys), moved)
 
         following = jax.lax.cond(jnp.any(done), restart, lambda: moved)
-        return following, (state.observation, action, outcome, moved.observation)
+        return following, (state.observation, action, distribution, outcome, moved.observation)
 
     shape = (steps, lanes)
     drawn = policy.noise(noise_key, shape), jax.random.split(step_key, shape), jax.random.split(reset_key, shape)
-    state, (observation, action, outcome, final) = jax.lax.scan(advance, state, drawn)
-    # One large product afterwards costs less than storing the distribution at every step.
-    distribution = jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), policy.distribution(observation))
+    state, (observation, action, distribution, outcome, final) = jax.lax.scan(advance, state, drawn)
     reward, terminated, truncated, info = outcome
     valid = jnp.ones(shape, bool)
     return state, Rollout(observation, action, distribution, reward, terminated, truncated, final, valid), info

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Scalar, ScalarLike
+from jaxtyping import Array, Float, ScalarLike
 
 Vector = Float[Array, " p"]
 
@@ -13,13 +13,12 @@ _MEAN_DECAY, _SQUARE_DECAY = 0.9, 0.999
 class AdamState(NamedTuple):
     mean: Vector
     square: Vector
-    mean_bias: Scalar
-    """β₁ᵗ, kept as a product so that there is no counter to overflow."""
-    square_bias: Scalar
+    bias: Float[Array, " 2"]
+    """β₁ᵗ and β₂ᵗ, kept as products so that there is no counter to overflow."""
 
     @classmethod
     def start(cls, size: int) -> "AdamState":
-        return cls(jnp.zeros(size, jnp.float32), jnp.zeros(size, jnp.float32), jnp.float32(1), jnp.float32(1))
+        return cls(jnp.zeros(size, jnp.float32), jnp.zeros(size, jnp.float32), jnp.ones(2, jnp.float32))
 
 
 def adam_step(
@@ -35,7 +34,7 @@ def adam_step(
         gradient *= max_norm / jnp.maximum(jnp.sqrt(gradient @ gradient), max_norm)
     mean = _MEAN_DECAY * state.mean + (1 - _MEAN_DECAY) * gradient
     square = _SQUARE_DECAY * state.square + (1 - _SQUARE_DECAY) * gradient * gradient
-    mean_bias, square_bias = _MEAN_DECAY * state.mean_bias, _SQUARE_DECAY * state.square_bias
-    correction = jnp.sqrt(1 - square_bias)
-    step = (learning_rate * correction / (1 - mean_bias)) * mean / (jnp.sqrt(square) + epsilon * correction)
-    return parameters - step, AdamState(mean, square, mean_bias, square_bias)
+    bias = state.bias * jnp.float32([_MEAN_DECAY, _SQUARE_DECAY])
+    correction = jnp.sqrt(1 - bias[1])
+    step = (learning_rate * correction / (1 - bias[0])) * mean / (jnp.sqrt(square) + epsilon * correction)
+    return parameters - step, AdamState(mean, square, bias)

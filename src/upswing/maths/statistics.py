@@ -7,34 +7,40 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Scalar
 
-
-def weighted_mean(values: Float[Array, " n"], weight: Float[Array, " n"]) -> Scalar:
-    return jnp.sum(values * weight) / jnp.maximum(jnp.sum(weight), 1)
+Rows = Float[Array, " n"]
 
 
-def weighted_variance(values: Float[Array, " n"], weight: Float[Array, " n"]) -> Scalar:
-    return weighted_mean(jnp.square(_centre(values, weight)), weight)
+def shares(weight: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
+    """Weights that sum to 1, or all 0. Dividing beforehand keeps a sum out of every gradient step."""
+    valid = (weight > 0).astype(jnp.float32)
+    return valid / jnp.maximum(valid.sum(axis=-1, keepdims=True), 1)
 
 
-def standardise(values: Float[Array, " n"], weight: Float[Array, " n"]) -> Float[Array, " n"]:
+def weighted_mean(values: Rows, share: Rows) -> Scalar:
+    return jnp.sum(values * share)
+
+
+def weighted_variance(values: Rows, share: Rows) -> Scalar:
+    return weighted_mean(jnp.square(_centre(values, share)), share)
+
+
+def standardise(values: Rows, share: Rows) -> Rows:
     """(x − mean) / deviation. The small term under the root keeps the gradient finite for equal values."""
-    centred = _centre(values, weight)
-    return centred / jnp.sqrt(weighted_mean(jnp.square(centred), weight) + 1e-16)
+    centred = _centre(values, share)
+    return centred / jnp.sqrt(weighted_mean(jnp.square(centred), share) + 1e-16)
 
 
-def _centre(values: Float[Array, " n"], weight: Float[Array, " n"]) -> Float[Array, " n"]:
+def _centre(values: Rows, share: Rows) -> Rows:
     """Measuring from the largest real value makes equal values exactly 0, where their rounded mean would not."""
-    largest = jnp.max(jnp.where(weight > 0, jax.lax.stop_gradient(values), -jnp.inf))
-    shifted = jnp.where(weight > 0, values - largest, 0)
-    return shifted - weighted_mean(shifted, weight)
+    largest = jnp.max(jnp.where(share > 0, jax.lax.stop_gradient(values), -jnp.inf))
+    shifted = jnp.where(share > 0, values - largest, 0)
+    return shifted - weighted_mean(shifted, share)
 
 
-def explained_variance(
-    prediction: Float[Array, " n"], target: Float[Array, " n"], weight: Float[Array, " n"]
-) -> Scalar:
+def explained_variance(prediction: Rows, target: Rows, share: Rows) -> Scalar:
     """1 − Var(target − prediction) / Var(target), or NaN where the target is constant."""
-    variance = weighted_variance(target, weight)
-    return jnp.where(variance > 0, 1 - weighted_variance(target - prediction, weight) / variance, jnp.nan)
+    variance = weighted_variance(target, share)
+    return jnp.where(variance > 0, 1 - weighted_variance(target - prediction, share) / variance, jnp.nan)
 
 
 class Moments(NamedTuple):
