@@ -1,5 +1,6 @@
 """The docs' examples run, and their tables and links are current. As a script, this rewrites the settings tables."""
 
+import functools
 import re
 import shlex
 import shutil
@@ -8,8 +9,10 @@ from pathlib import Path
 
 import pytest
 
+import upswing
 from upswing.cli import main as cli
 from upswing.cli.flags import setting_groups, show_default
+from upswing.studies import definition
 from upswing.training import config
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -46,11 +49,17 @@ def test_links_lead_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], anchor
 
 
+def small_tune(tune, *arguments, **options):
+    return tune(*arguments, **options | {"trials": 1, "seeds": 1, "fresh_seeds": 1, "workers": 1})
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.stem)
 def test_examples_run(page, tmp_path, monkeypatch):
-    """Each training run is cut to one rollout. How well they learn is for benchmarks/learning.py."""
+    """Each run is cut to one rollout, and each study to one seed. How well they learn is for the benchmarks."""
     build = config.build
     monkeypatch.setattr(config, "build", lambda group, values: build(group, values | {"steps": 1}))
+    monkeypatch.setattr(definition, "_seeds", lambda *given: [0])
+    monkeypatch.setattr(upswing, "tune", functools.partial(small_tune, upswing.tune))
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -58,6 +67,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for language, code in blocks(page):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
+        elif named := re.match(r"# (\w+\.toml)\n", code):
+            Path(named[1]).write_text(code, encoding="utf-8")
         elif language == "toml":
             assert config.resolve_config(tomllib.loads(code)).given == tomllib.loads(code).keys() - {"env", "algo"}
         else:

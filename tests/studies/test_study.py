@@ -47,6 +47,15 @@ def test_a_changed_file_is_never_mixed_with_old_results(tmp_path, caplog, name, 
     assert new["seeds"] == 1 and new["mean"] != old["mean"]
 
 
+def test_two_versions_of_a_simulator_each_import_their_own_neighbours(tmp_path):
+    for version, drag in (("a", 0.5), ("b", 0.0), ("c", 0.5)):
+        write_project(tmp_path / version)
+        (tmp_path / version / "physics.py").write_text(f"DRAG = {drag}")
+    envs = [f"{tmp_path / version / 'slide.py'}:Slide" for version in "abc"]
+    a, b, c = (row["mean"] for row in study({"envs": envs, "seeds": 1, **SETTINGS}, tmp_path / "out").rows)
+    assert a == c != b
+
+
 def test_a_failed_run_is_reported_and_tried_again(tmp_path, capsys):
     name = "../../=<i>é"
     file = write_project(tmp_path, seeds=1, variants={name: {}, "fine": {"env_kwargs": {"signals": ""}}})

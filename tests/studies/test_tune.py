@@ -93,7 +93,7 @@ def test_a_bad_space_is_refused_before_anything_is_written(tmp_path, space, word
 
 def test_a_broken_env_ends_the_search_and_leaves_no_mark_on_it(tmp_path):
     (tmp_path / "fail").touch()
-    with pytest.raises(upswing.UpswingError, match=r"all failed.*no licence"):
+    with pytest.raises(upswing.UpswingError, match=r"3 failed.*no licence"):
         tune(tmp_path, trials=20, env_kwargs={"signals": str(tmp_path)})
     (tmp_path / "fail").unlink()
     tune(tmp_path, trials=3, seeds=2, fresh_seeds=1, env_kwargs={"signals": str(tmp_path)})

@@ -12,6 +12,7 @@ from typing import Any
 import cloudpickle
 
 from upswing.core.errors import SettingError, describe_exception, nearest
+from upswing.core.user_files import prefer_neighbours
 
 _FILE_MODULE_PREFIX = "_upswing_file_"
 _UNNAMED_PREFIX = "<python object "
@@ -54,7 +55,10 @@ def import_location(location: str) -> ModuleType:
     if path and not path.is_file():
         raise SettingError(f"There is no file {path}.")
     try:
-        return _import_file(path, path.stat().st_mtime_ns) if path else importlib.import_module(location)
+        if not path:
+            return importlib.import_module(location)
+        prefer_neighbours(path)
+        return _import_file(path, path.stat().st_mtime_ns)
     except Exception as error:
         raise SettingError(f"Importing {location} failed with {describe_exception(error)}") from error
 
@@ -87,8 +91,6 @@ def _import_file(path: Path, modified: int) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
     spec.loader.exec_module(module)
     # No other process can import this name, so a worker must be sent the code itself.
     cloudpickle.register_pickle_by_value(module)

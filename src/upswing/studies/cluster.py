@@ -33,7 +33,17 @@ class Cargo(NamedTuple):
     files: Files
     cwd: str
     import_roots: list[str]
-    objects: bytes
+    objects: dict[str, bytes]
+
+
+class _Pickled:
+    """Becomes its object in the process that it is sent to, which alone can import the user's files."""
+
+    def __init__(self, content: bytes) -> None:
+        self.content = content
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return cloudpickle.loads, (self.content,)
 
 
 class ClusterExecutor:
@@ -45,15 +55,15 @@ class ClusterExecutor:
             raise UpswingError(f"Cannot reach a Dask scheduler at {scheduler}: {error}") from error
         self._done = distributed.as_completed(loop=self._client.loop)
         self._runs: dict[Any, Path] = {}
-        self._cargo: dict[bytes, Any] = {}
+        self._cargo: dict[str, Any] = {}
 
     @property
     def slots(self) -> int:
         return max(sum(self._client.nthreads().values()), 1)
 
     def submit(self, folder: Path, recipe: Recipe) -> None:
-        objects = cloudpickle.dumps(recipe.config.unnamed())
-        key = repr(recipe.files).encode() + objects
+        objects = {name: cloudpickle.dumps(value) for name, value in recipe.config.unnamed().items()}
+        key = repr((recipe.files, objects))
         if key not in self._cargo:
             files = {str(file): file.read_bytes() for file in recipe.files}
             cargo = Cargo(upswing.__version__, files, str(Path.cwd()), [str(c.root) for c in recipe.code], objects)
@@ -109,9 +119,8 @@ def run_on_worker(cargo: Cargo, files: Files) -> tuple[float | None, str | None,
         search = os.pathsep.join([*(str(here(root)) for root in cargo.import_roots), *map(os.path.abspath, sys.path)])
         launch = functools.partial(Child, cwd=here(cargo.cwd), PYTHONPATH=search)
         with contextlib.closing(RunPool(1, lambda *position: None, exact=True, launch=launch)) as pool:
-            pool.submit(
-                folder, {name: str(here(path)) for name, path in paths.items()} | cloudpickle.loads(cargo.objects)
-            )
+            objects = {name: _Pickled(content) for name, content in cargo.objects.items()}
+            pool.submit(folder, {name: str(here(path)) for name, path in paths.items()} | objects)
             result = pool.collect()
         for name in (run_folder.POLICY, run_folder.BEST) if "network" in paths else ():
             if (folder / name).exists():

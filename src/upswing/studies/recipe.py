@@ -12,12 +12,12 @@ import cloudpickle
 
 from upswing.core import references
 from upswing.core.errors import SettingError
+from upswing.core.user_files import Code, code_behind, modules_behind
 from upswing.envs.maker import find_spec
 from upswing.settings.run import without_incidentals
 from upswing.storage import run_folder
 from upswing.storage.config_file import write_config
 from upswing.storage.policy_file import policy_path
-from upswing.studies.user_files import Code, code_behind
 from upswing.training.config import Config
 
 CODE_SETTINGS = ("env", "algo", "network", "surrogate")
@@ -43,7 +43,14 @@ class Recipe:
     @functools.cached_property
     def code(self) -> list[Code]:
         stored = self.config.stored()
-        return list(filter(None, (code_behind(stored[name]) for name in CODE_SETTINGS if name in stored)))
+        named = [stored[name] for name in CODE_SETTINGS if name in stored]
+        try:
+            imported = [f"{module}:" for module in modules_behind(self.config.unnamed())]
+        except Exception as error:
+            raise SettingError(
+                f"The env or a setting cannot be sent to a worker: {error}. Put it in a file."
+            ) from error
+        return list(filter(None, map(code_behind, named + imported)))
 
     @functools.cached_property
     def files(self) -> tuple[Path, ...]:

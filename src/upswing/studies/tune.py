@@ -129,6 +129,8 @@ def _search(
     while under_way or len(search.trials) < total:
         while len(search.trials) < total and len(under_way) < batch.executor.slots:
             search.propose(base.values())
+            # A search that gave up may have left a failed run here, with other settings.
+            run_folder.clear(root / "trials" / f"trial-{len(search.trials) - 1}" / f"seed-{search.seed}")
             save()
             start_next_seed(len(search.trials) - 1)
         result = batch.collect()
@@ -136,9 +138,10 @@ def _search(
         search.record(trial, result.score)
         failed = sum(other.state == "failed" for other in search.trials)
         if failed >= min(_FAILURES_BEFORE_GIVING_UP, total) and not any(other.scores for other in search.trials):
-            raise UpswingError(f"The first {failed} trials all failed, the last with: {result.error}")
-        if any(other.scores for other in search.trials):
-            save()
+            # The fault is not the trials', so it must not count against their settings once it is mended.
+            (root / TUNING).unlink()
+            raise UpswingError(f"No trial has worked, and {failed} failed, the last with: {result.error}")
+        save()
         if trial.state == "running":
             start_next_seed(number)
         else:

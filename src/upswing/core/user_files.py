@@ -1,0 +1,99 @@
+"""Which of the user's files a run depends on."""
+
+import ast
+import functools
+import importlib.util
+import inspect
+import io
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+
+class Code(NamedTuple):
+    root: Path
+    """The folder that its imports start from."""
+    files: tuple[Path, ...]
+
+
+def code_behind(reference: str) -> Code | None:
+    """The file that a reference names, with the neighbours that it imports. None for an installed package."""
+    location = reference.rpartition(":")[0]
+    if location.endswith(".py"):
+        file = Path(location).expanduser().resolve()
+        return Code(file.parent, _with_imports(file.parent, [file]))
+    top = location.partition(".")[0]
+    is_foreign = not top.isidentifier() or top in ("upswing", "__main__", *sys.stdlib_module_names)
+    spec = None if is_foreign else importlib.util.find_spec(top)
+    place = spec and (next(iter(spec.submodule_search_locations or ()), None) or spec.origin)
+    if not place or _is_installed(place):
+        return None
+    root = Path(place).resolve().parent
+    return Code(root, _with_imports(root, list(_files_of(root, location.split(".")))))
+
+
+def modules_behind(value: Any) -> list[str]:
+    """The modules that another process must import to unpickle `value`."""
+    found: set[str] = set()
+
+    class Recorder(cloudpickle.Pickler):
+        def reducer_override(self, part: Any) -> Any:
+            reduced = super().reducer_override(part)
+            module = part if inspect.ismodule(part) else inspect.getmodule(part) if callable(part) else None
+            if reduced is NotImplemented and module and getattr(module, "__spec__", None):
+                found.add(module.__name__)
+            return reduced
+
+    Recorder(io.BytesIO()).dump(value)
+    return sorted(found)
+
+
+def prefer_neighbours(file: Path) -> None:
+    """Let a file import its own neighbours, even where another of the user's folders has namesakes."""
+    root = file.parent
+    if str(root) not in sys.path:
+        sys.path.append(str(root))
+    paths = [found.relative_to(root) for found in _with_imports(root, [file]) if found.is_relative_to(root)]
+    for top in {path.parts[0].removesuffix(".py") for path in paths if path != Path(file.name)}:
+        if top in sys.stdlib_module_names:
+            continue
+        for entry in sys.path[: sys.path.index(str(root))]:
+            if not _is_installed(entry) and Path(entry).resolve() != root and any(_files_of(Path(entry), [top])):
+                sys.path.remove(entry)
+                sys.path.append(entry)
+        loaded = getattr(sys.modules.get(top), "__file__", None)
+        if loaded and not _is_installed(loaded) and Path(loaded).resolve() not in _files_of(root, [top]):
+            for name in [name for name in sys.modules if name.partition(".")[0] == top]:
+                del sys.modules[name]
+
+
+def _is_installed(place: str) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(Path(place).parts))
+
+
+def _with_imports(root: Path, files: list[Path]) -> tuple[Path, ...]:
+    for file in files:
+        files += [found for found in _imported(root, file, file.stat().st_mtime_ns) if found not in files]
+    return tuple(sorted(files))
+
+
+@functools.cache
+def _imported(root: Path, file: Path, modified: int) -> set[Path]:
+    """Read from the source, so that an import inside a function counts too."""
+    found: set[Path] = set()
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, module = (node.level, node.module) if isinstance(node, ast.ImportFrom) else (0, None)
+            for alias in node.names:
+                parts = [*(module.split(".") if module else ()), *alias.name.split(".")]
+                found |= set(_files_of(file.parents[level - 1] if level else root, parts))
+    return found
+
+
+def _files_of(folder: Path, parts: list[str]) -> Iterator[Path]:
+    for part in parts:
+        yield from filter(Path.is_file, (folder / f"{part}.py", folder / part / "__init__.py"))
+        folder /= part
