@@ -21,7 +21,8 @@ def test_the_table_has_the_numbers_and_counts_every_run(tmp_path):
     assert [old[name] for name in ("seeds", "reached", "steps_to_threshold")] == ["4", "2", ""]
     expected = {"seeds": "3", "failed": "1", "unfinished": "1", "reached": "3", "steps_to_threshold": "200"}
     assert new.items() >= (expected | {"difference": "34", "probability_of_improvement": "1"}).items()
-    assert float(new["p_value"]) == pytest.approx(stats.ttest_ind([40, 44, 48], [4, 8, 12, 16], equal_var=False).pvalue)
+    # Seven runs split perfectly by chance with 2/2⁷, which is more than Welch's p.
+    assert float(new["p_value"]) == 2 / 2**7 > stats.ttest_ind([40, 44, 48], [4, 8, 12, 16], equal_var=False).pvalue
     assert list(report.failures.values()) == ["It broke."]
     page = report.page.read_text(encoding="utf-8")
     assert "9 runs: 7 finished, 1 failed" in page and "It broke." in page and "new scores higher than old" in page

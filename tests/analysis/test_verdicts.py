@@ -35,23 +35,43 @@ DRAWS = {
         ("normal", (1, 2, 5)),
         ("normal", (3, 4, 5)),
         ("skewed", (1, 2, 5)),
+        ("solved or not", (1, 2, 3)),
         ("solved or not", (1, 2, 5)),
+        ("solved or not", (1, 3, 3)),
+        ("solved or not", (3, 3, 3)),
+        ("solved or not", (3, 4, 5)),
         ("solved or not", (1, 2, 10)),
     ],
 )
 def test_a_variant_is_rarely_called_different_from_itself(kind, shape):
     rng, reports = np.random.default_rng(0), 2000 if shape[0] == 1 else 500
     verdicts = ({one.verdict for one in compare(summary_of(DRAWS[kind](rng, shape)))} for _ in range(reports))
-    false_findings = sum(found != {"no difference shown"} for found in verdicts)
+    false_findings = sum(bool(found & {"higher", "lower"}) for found in verdicts)
     assert stats.binomtest(false_findings, reports, 0.05, alternative="greater").pvalue > 0.01
 
 
 def test_a_real_difference_is_found_as_often_as_theory_says():
     rng = np.random.default_rng(0)
     found = [compare(summary_of(rng.normal([[[0], [1.5]]], 1, (1, 2, 10))))[0].verdict for _ in range(500)]
-    power = stats.nct.sf(stats.t.ppf(0.975, 18), 18, 1.5 * np.sqrt(5))
+    power = stats.nct.sf(stats.t.ppf(0.975, 9), 9, 1.5 * np.sqrt(5))
     assert found.count("higher") / 500 == pytest.approx(power, abs=0.05)
     assert "lower" not in found
+
+
+def test_variants_on_the_same_seeds_are_compared_seed_by_seed():
+    rng = np.random.default_rng(0)
+    first, second = 100 * rng.normal(size=10) + rng.normal([[0], [1]], 1, (2, 10))
+    (found,), expected = compare(summary_of([[first, second]])), stats.ttest_rel(second, first)
+    assert [*found.difference[1:], found.p_value] == pytest.approx([*expected.confidence_interval(), expected.pvalue])
+
+
+def test_more_comparisons_need_more_seeds():
+    def verdicts(variants, seeds):
+        scores = 100 * np.arange(variants)[:, None] + np.random.default_rng(0).normal(size=(variants, seeds))
+        return {one.verdict for one in compare(summary_of([scores]))}
+
+    assert verdicts(2, 3) == verdicts(3, 4) == verdicts(26, 5) == {"higher"}
+    assert verdicts(2, 2) == verdicts(3, 3) == verdicts(27, 5) == {"too few seeds"}
 
 
 def test_sentences_say_what_the_data_shows():
@@ -59,7 +79,7 @@ def test_sentences_say_what_the_data_shows():
         return compare(summary_of([scores]))[0].sentence
 
     assert sentence([10, 11, 12], [1, 2, 3]).startswith("On env0, v1 scores lower than v0 (v1 − v0 = −9, 95% interval")
-    assert "does not show a difference" in sentence([1, 5, 9], [2, 6, 10])
+    assert "does not show a difference" in sentence([1, 5, 9], [6, 2, 10])
     assert "too few seeds" in sentence([10, 11], [1, 2])
     assert "1 run with no score is left out" in sentence([10, 11, 12, np.nan], [1, 2, 3])
 

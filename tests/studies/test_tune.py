@@ -49,7 +49,13 @@ def test_a_trial_below_the_median_is_pruned_and_cannot_win():
     for score, state in [(1.9, "pruned"), (None, "failed"), (99, "running")]:
         search.record(trial := search.propose({}), score)
         assert trial.state == state
-    assert search.winner().scores == [4, 4, 4]
+    search.record(lucky := search.trials[-1], -99)
+    assert lucky.state == "pruned" and search.winner().scores == [4, 4, 4]
+
+
+def test_no_default_trial_takes_more_steps_than_the_defaults():
+    config = resolve_config({"env": "Acrobot-v1", "steps": 10_000, "num_envs": 8})
+    assert read_space(None, config)["rollout_steps"] == [16, 32, 64, 128, 256]
 
 
 def test_the_search_homes_in_on_a_known_optimum():

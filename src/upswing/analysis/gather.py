@@ -26,7 +26,7 @@ class Arm(NamedTuple):
 
 
 def gather(folders: Sequence[Path]) -> tuple[str, list[Arm], AnalysisSettings]:
-    """A title, the arms, and the first study's own analysis settings."""
+    """A title, the arms, and the studies' own analysis settings. Where they give an env two values, the first wins."""
     found = list(dict.fromkeys(place for folder in folders for place in _search(folder.resolve())))
     studies = {place: Index.read(place) for place in found if (place / INDEX).exists()}
     if not found:
@@ -40,11 +40,13 @@ def gather(folders: Sequence[Path]) -> tuple[str, list[Arm], AnalysisSettings]:
     arms += _loose_arms([place for place in found if place not in studies])
     if len(found) == 1 and studies:
         return studies[found[0]].title, arms, studies[found[0]].analysis
-    return (
-        ", ".join(folder.resolve().name for folder in folders[:4]) + "…" * (len(folders) > 4),
-        arms,
-        AnalysisSettings(),
+    own = [index.analysis for index in studies.values()]
+    common = AnalysisSettings(
+        score="training" if {settings.score for settings in own} == {"training"} else "final",
+        thresholds={env: value for settings in own[::-1] for env, value in settings.thresholds.items()},
+        random_returns={env: value for settings in own[::-1] for env, value in settings.random_returns.items()},
     )
+    return ", ".join(folder.resolve().name for folder in folders[:4]) + "…" * (len(folders) > 4), arms, common
 
 
 def is_run(folder: Path) -> bool:

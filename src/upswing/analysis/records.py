@@ -48,7 +48,10 @@ def read_record(folder: Path, seed: int) -> Record:
     curve, training, ended = None, math.nan, count > 0
     if ended.any():
         smooth = trailing_mean(mean[ended], count[ended], SMOOTHED_EPISODES)
-        curve = np.stack([step[ended], seconds[ended], smooth, np.maximum.accumulate(smooth)])
+        # A lucky first few episodes reach no threshold.
+        enough = np.cumsum(count[ended]) >= min(SMOOTHED_EPISODES, count[ended].sum())
+        best = np.maximum.accumulate(np.where(enough, smooth, -math.inf))
+        curve = np.stack([step[ended], seconds[ended], smooth, best])
         curve = curve[:, np.unique(np.linspace(0, len(smooth) - 1, _MOST_POINTS).astype(int))]
         training = float(trailing_mean(mean[ended], count[ended], SCORED_EPISODES)[-1])
     final = math.nan if summary["score"] is None else summary["score"]

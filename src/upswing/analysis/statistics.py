@@ -1,5 +1,6 @@
 """Statistics across seeds. A sample is one variant's scores on one task, and a list of samples spans tasks."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -30,10 +31,27 @@ def mean_of_means(samples: Samples) -> Estimate:
     return _weighted_sum(samples, [1 / len(samples)] * len(samples))[0]
 
 
-def difference(first: Samples, second: Samples) -> tuple[Estimate, float]:
-    """The mean over tasks of first − second, and its p-value. For one task this is Welch's t-test."""
+def difference(first: Samples, second: Samples, paired: bool = False) -> tuple[Estimate, float]:
+    """The mean over tasks of first − second, and its p-value. For one task it is Welch's or the paired t-test."""
     weight = 1 / len(first)
+    if paired:
+        return _weighted_sum([a - b for a, b in zip(first, second, strict=True)], [weight] * len(first))
     return _weighted_sum([*first, *second], [weight] * len(first) + [-weight] * len(second))
+
+
+def least_p_value(runs: int) -> float:
+    """The chance that two equal variants, whose runs succeed or fail like coins, split perfectly.
+
+    A t-test would take such a split for overwhelming evidence.
+    """
+    return 2 * 0.5**runs
+
+
+def decidable(least_p_values: Sequence[float]) -> list[bool]:
+    """Which tests could pass the correction at all. The rest need not count in it (Tarone 1990)."""
+    least = np.asarray(least_p_values)
+    tests = next(k for k in itertools.count(1) if (least < LEVEL / k).sum() <= k)
+    return (least < LEVEL / tests).tolist()
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

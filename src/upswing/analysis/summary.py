@@ -28,6 +28,10 @@ class Row:
         return cls(arm, scored, np.array([getattr(record, score) for record in scored]))
 
     @property
+    def seeds(self) -> list[int]:
+        return [record.seed for record in self.scored]
+
+    @property
     def mean(self) -> Estimate:
         return statistics.mean_of_means([self.scores]) if self.scored else Estimate(math.nan)
 

@@ -11,8 +11,6 @@ from upswing.analysis.summary import Summary, Task
 
 # Beyond this many variants, all pairs would be too many to read, and would cost the tests their power.
 _MOST_FOR_ALL_PAIRS = 3
-# Three seeds a side. With two, runs that either succeed or fail split perfectly by chance one time in eight.
-_LEAST_FREEDOM = 2
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,7 @@ class Comparison:
     improvement: Estimate
     p_value: float
     """Adjusted for all the comparisons of its report. NaN where the seeds are too few."""
+    least_p_value: float
     left_out: int
 
     @property
@@ -42,7 +41,7 @@ class Comparison:
         evidence = f"95% interval {interval(self.difference)}, adjusted p = {self.p_value:.2g}"
         gap = f"{self.variant} − {self.against} = {number(self.difference.value)}"
         if self.verdict == "too few seeds":
-            text = f"{place}, there are too few seeds to compare {pair}: use at least 3, and better 10."
+            text = f"{place}, there are too few seeds to compare {pair}. Use more, such as 10."
         elif self.verdict == "no difference shown":
             text = f"{place}, the data does not show a difference between {pair} ({gap}, {evidence})."
         else:
@@ -62,8 +61,9 @@ def compare(summary: Summary) -> list[Comparison]:
         for against, variant in pairs
         if all(task.has(variant) and task.has(against) for task in tasks)
     ]
-    adjusted = iter(statistics.holm([one.p_value for one in found if not math.isnan(one.p_value)]))
-    return [one if math.isnan(one.p_value) else replace(one, p_value=next(adjusted)) for one in found]
+    tested = list(zip(found, statistics.decidable([one.least_p_value for one in found]), strict=True))
+    adjusted = iter(statistics.holm([max(one.p_value, one.least_p_value) for one, counts in tested if counts]))
+    return [replace(one, p_value=next(adjusted) if counts else math.nan) for one, counts in tested]
 
 
 def _compare(env: str | None, tasks: list[Task], variant: str, against: str) -> Comparison:
@@ -71,8 +71,9 @@ def _compare(env: str | None, tasks: list[Task], variant: str, against: str) -> 
         [task.normalised(name) if env is None else task.rows[name].scores for task in tasks]
         for name in (variant, against)
     )
-    difference, p_value = statistics.difference(first, second)
-    enough = min(sum(len(sample) - 1 for sample in side) for side in (first, second)) >= _LEAST_FREEDOM
+    # One seed gives every variant the same starting states, which would otherwise pass for noise between them.
+    paired = all(task.rows[variant].seeds == task.rows[against].seeds for task in tasks)
+    difference, p_value = statistics.difference(first, second, paired)
     rows = [task.rows[name] for task in tasks for name in (variant, against)]
     return Comparison(
         env,
@@ -80,6 +81,7 @@ def _compare(env: str | None, tasks: list[Task], variant: str, against: str) -> 
         against,
         difference,
         statistics.probability_of_improvement(first, second),
-        p_value if enough else math.nan,
+        p_value,
+        1 if math.isnan(p_value) else statistics.least_p_value(sum(map(len, first + second))),
         sum(len(row.arm.records) - len(row.scored) for row in rows),
     )

@@ -1,4 +1,4 @@
-"""Statistics over the valid rows of a batch. A row's weight is 1 if it is valid and 0 if not."""
+"""Statistics over the valid rows of a batch. A valid row has weight 1, and its share is that over their sum."""
 
 from typing import NamedTuple
 

@@ -55,7 +55,10 @@ class Search:
             trial.state = "complete"
             return
         with self._history(None) as history:
-            if optuna.pruners.MedianPruner(_UNPRUNED_TRIALS).prune(history, self._frozen(trial)):
+            # The pruner goes by a trial's best value so far, so a lucky first seed would shield it.
+            latest = self._frozen(trial)
+            latest.intermediate_values = {len(trial.scores) - 1: trial.mean}
+            if optuna.pruners.MedianPruner(_UNPRUNED_TRIALS).prune(history, latest):
                 trial.state = "pruned"
 
     def settings(self, trial: Trial) -> dict[str, Any]:

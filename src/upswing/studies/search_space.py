@@ -65,6 +65,8 @@ def read_space(source: Any, config: Config) -> dict[str, Any]:
         tables = read_toml(Path(__file__).with_name("search_spaces.toml"))
         own = tables.get(config.algo, {}) if isinstance(config.algo, str) else {}
         space = {name: spec for name, spec in (tables["all"] | own).items() if name not in config.given}
+        if "rollout_steps" in space:
+            space["rollout_steps"] = _within_budget(space["rollout_steps"], config)
     else:
         path = None if isinstance(source, dict) else Path(source).expanduser()
         space = tidy_settings(read_toml(path) if path else source, Path(), "The search space")
@@ -73,6 +75,16 @@ def read_space(source: Any, config: Config) -> dict[str, Any]:
     if not space:
         raise SettingError("There is nothing left to tune. Fix fewer settings, or give a search space.")
     return space
+
+
+def _within_budget(lengths: list[int], config: Config) -> list[int]:
+    """Steps round up to whole rollouts, and no trial should win by taking more of them than the defaults."""
+
+    def steps_with(length: int) -> int:
+        return config.run.steps + -config.run.steps % (length * config.algorithm.num_envs)
+
+    own = config.algorithm.rollout_steps
+    return [length for length in lengths if steps_with(length) <= 1.02 * steps_with(own)] or [own]
 
 
 def dimensions(space: dict[str, Any], config: Config) -> dict[str, Dimension]:

@@ -1,8 +1,8 @@
-"""Is Penalty PPO's V̂ nearer the truth than PPO's V? Reads a finished penalty-ppo-paper study.
+"""The figures for the Penalty PPO paper's three claims, from a finished penalty-ppo-paper study.
 
-    python benchmarks/critic_accuracy.py STUDY_FOLDER
+    python benchmarks/paper_claims.py STUDY_FOLDER
 
-The states come from fresh episodes of each run's final, sampling policy. The truth is what that critic was trained to
+A critic is tried on states from fresh episodes of its run's final, sampling policy. The truth is what it was trained to
 predict: the mean discounted return of many continuations, to the episode's end or, if it bootstraps, far beyond it.
 """
 
@@ -18,7 +18,8 @@ import numpy as np
 
 import upswing
 from upswing.analysis.formatting import interval, number
-from upswing.analysis.statistics import difference, mean_of_means
+from upswing.analysis.records import read_record
+from upswing.analysis.statistics import Estimate, difference, mean_of_means
 from upswing.envs.classic.pendulum import Pendulum
 from upswing.storage.study_folder import Index
 
@@ -43,8 +44,8 @@ def play(policy: upswing.Policy, start: Any, steps: Any, gamma: float, key: Any)
     return jax.lax.fori_loop(0, steps.max(), step, (start, jnp.zeros(len(steps))))
 
 
-def errors(folder: Path, seed: int) -> tuple[float, float]:
-    """The root mean squared error, and that over the deviation of the true values."""
+def errors(folder: Path, seed: int) -> tuple[float, float, float]:
+    """The root mean squared error, that over the deviation of the true values, and their mean."""
     with tempfile.TemporaryDirectory() as scratch:
         run = upswing.resume(shutil.copytree(folder, Path(scratch, "run")), progress=False, score_episodes=0)
     gamma, keys = run.settings["gamma"], jax.random.split(jax.random.key(seed), 4)
@@ -54,17 +55,33 @@ def errors(folder: Path, seed: int) -> tuple[float, float]:
     copies, left = jax.tree.map(lambda array: array.repeat(CONTINUATIONS, axis=0), (fresh, left))
     truth = np.asarray(play(run.policy, copies, left, gamma, keys[3])[1]).reshape(STATES, -1).mean(axis=1)
     error = float(np.sqrt(np.mean(np.square(truth - [run.value(seen) for seen in np.asarray(fresh[1])]))))
-    return error, error / float(truth.std())
+    return error, error / float(truth.std()), float(truth.mean())
+
+
+def measures(folder: Path, seed: int) -> dict[str, float]:
+    record = read_record(folder, seed)
+    assert record.curve is not None, f"{folder} has not finished"
+    curve = {
+        "thousand steps to −400, or all that it had": min(record.steps_to(-400), record.steps) / 1000,
+        "best return over 20 episodes": record.curve[3, -1],
+    }
+    return curve | dict(
+        zip(("critic's error", "error ÷ deviation", "mean true value"), errors(folder, seed), strict=True)
+    )
+
+
+def shown(estimate: Estimate) -> str:
+    return f"{number(estimate.value)} ({interval(estimate)})"
 
 
 if __name__ == "__main__":
-    root, baseline = Path(sys.argv[1]), None
-    print("| variant | error | minus the first's | error ÷ deviation | minus the first's |\n|" + " --- |" * 5)
-    for group in filter(lambda group: group.seeds, Index.read(root).groups):
-        measured = np.array([errors(group.run(root, seed), seed) for seed in group.seeds]).T
-        baseline, cells = measured if baseline is None else baseline, [group.variant]
-        for ours, theirs in zip(measured, baseline, strict=True):
-            mean, gap = mean_of_means([ours]), difference([ours], [theirs])[0]
-            cells += [f"{number(mean.value)} ({interval(mean)})"]
-            cells += ["" if measured is baseline else f"{number(gap.value)} ({interval(gap)})"]
-        print("| " + " | ".join(cells) + " |", flush=True)
+    root = Path(sys.argv[1])
+    groups = [group for group in Index.read(root).groups if group.seeds]
+    runs = {group.variant: [measures(group.run(root, seed), seed) for seed in group.seeds] for group in groups}
+    *rivals, ours = runs
+    head = ["", *(f"`{variant}`" for variant in runs), *(f"`{ours}` − `{rival}`" for rival in rivals)]
+    print("| " + " | ".join(head) + " |\n|" + " --- |" * len(head))
+    for name in runs[ours][0]:
+        *others, own = samples = [[np.array([run[name] for run in found])] for found in runs.values()]
+        gaps = [difference(own, other, paired=True)[0] for other in others]
+        print("| " + " | ".join([name, *map(shown, [*map(mean_of_means, samples), *gaps])]) + " |")
