@@ -21,14 +21,15 @@ if __name__ == "__main__":
         upswing.train("Pendulum-v1", "ppo", 1_000_000, out=real, report=False, progress=False)
         summary = run_folder.read_summary(real)
         groups = [
-            Group(f"env {e}", f"variant {v}", f"env-{e}/variant-{v}", {"gamma": v}, list(range(SEEDS)))
+            Group(f"env {e}", f"variant {v}", f"env-{e}/variant-{v}", {"code": v}, list(range(SEEDS)))
             for e in range(ENVS)
             for v in range(VARIANTS)
         ]
         Index("A large study", AnalysisSettings(), groups).write(root)
         for folder in (group.run(root, seed) for group in groups for seed in group.seeds):
             run_folder.write_summary(folder, summary | {"score": rng.normal(-150, 10)})
-            shutil.copy(real / run_folder.METRICS, folder)
+            for name in (run_folder.METRICS, run_folder.CONFIG):
+                shutil.copy(real / name, folder)
         for _ in range(3):
             result = time_command("report", root, cores=1)
             print(f"{ENVS * VARIANTS * SEEDS} runs: {result['seconds']:.1f} s, {result['megabytes']:.0f} MB")

@@ -56,6 +56,24 @@ def test_loose_runs_are_grouped_by_their_settings(tmp_path, caplog):
     assert "repeats the seed and settings" in caplog.text
 
 
+def test_namesakes_stay_apart_and_a_finished_retry_is_kept(tmp_path):
+    write_run(tmp_path / "a", None, algo="old:Mine")
+    (tmp_path / "a" / "metrics.csv").touch()
+    write_run(tmp_path / "b", 1.0, algo="old:Mine")
+    write_run(tmp_path / "c", 2.0, algo="new:Mine")
+    rows = upswing.report(tmp_path).rows
+    assert [(row["variant"], row["mean"]) for row in rows] == [("old:Mine", 1), ("new:Mine", 2)]
+
+
+def test_studies_line_up_on_one_env_and_unequal_terms_are_named(tmp_path):
+    write_study(tmp_path / "a", {("sims/tank.py:Tank", "x"): [1.0]}, thresholds={"sims/tank.py:Tank": 7})
+    write_run(tmp_path / "b", 2.0, env="tank:Tank", steps=1)
+    write_run(tmp_path / "c", 2.0, env="tank:Tank", steps=2)
+    report = upswing.report(tmp_path)
+    assert [(row["env"], row["threshold"]) for row in report.rows] == [("Tank", 7)] * 3
+    assert report.findings[-1].endswith("They were given different steps.")
+
+
 def test_a_damaged_run_is_counted_and_hides_no_other(tmp_path, capsys):
     write_study(tmp_path, {("A", "only"): [1.0, 2, 6]})
     (tmp_path / "env" / "variant-0" / "seed-2" / "summary.json").write_text("{")

@@ -52,6 +52,33 @@ def test_a_file_saved_on_windows_is_the_same_study(tmp_path):
     assert windows == plain
 
 
+def test_a_label_never_names_a_value_that_was_not_run(tmp_path):
+    with pytest.raises(SettingError, match="grid varies clip_range"):
+        read(tmp_path, TEXT, clip_range=0.5)
+    study = read_study({"envs": ["Pendulum-v1"], "grid": {"algo": ["ppo", "trpo"]}}, {})
+    assert [variant for _, variant in study.recipes] == ["algo=ppo", "algo=trpo"]
+
+
+def test_a_variants_config_brings_its_settings_but_not_its_budget(tmp_path):
+    (tmp_path / "best.toml").write_text("env = 'Acrobot-v1'\nsteps = 5\ngamma = 0.9\nmax_episode_steps = 7")
+    study = read(tmp_path, "envs = ['Pendulum-v1']\nsteps = 9\ngamma = 0.5\n[variants.a]\nconfig = 'best.toml'")
+    found = study.recipes["Pendulum-v1", "a"].config.values()
+    assert [found[name] for name in ("env", "steps", "gamma", "max_episode_steps")] == ["Pendulum-v1", 9, 0.9, 7]
+
+
+@pytest.mark.parametrize("env", ["sims/tank.py:Tank", "tank_plant:TankPlant-v0"])
+def test_the_users_modules_are_tracked_wherever_they_are(tmp_path, monkeypatch, env):
+    lazy = "def Tank():\n    import numpy\n    from tank_common.physics import DRAG"
+    register = "import gymnasium\ngymnasium.register('TankPlant-v0', 'tank_plant.tank:Tank')"
+    texts = {"sims/tank.py": lazy, "tank_plant/tank.py": lazy, "tank_plant/__init__.py": register}
+    for name, text in (texts | {"tank_common/physics.py": "DRAG = 1", "tank_common/unused.py": ""}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    (recipe,) = read(tmp_path, f"envs = ['{env}']").recipes.values()
+    assert {file.name for file in recipe.files} - {"__init__.py"} == {"tank.py", "physics.py"}
+
+
 def test_a_grid_reaches_the_envs_own_arguments():
     table = {"envs": ["Pendulum-v1"], "env_kwargs": {"a": 1, "g": 1}, "grid": {"env_kwargs": {"g": [5, 9]}}}
     recipes = read_study(table, {}).recipes.values()
@@ -71,6 +98,11 @@ def test_a_grid_reaches_the_envs_own_arguments():
         ("per_env.CartPole-v1", "per_env.Cartpole-v1", "Did you mean 'CartPole-v1'"),
         ('"a é"', "lr0.1", "needs quotes"),
         ('algo = "ppo"', "seeds = 3", "cannot go in a variant"),
+        ("variants.b", "varients.b", "Did you mean 'variants'"),
+        ("grid.hidden", "grids.hidden", "Did you mean 'grid'"),
+        ("gamma = 0.5", "baseline = 'b'", r"\[analysis\] table"),
+        ("gamma = 0.6", "seed = 3", "cannot go in"),
+        ("gamma = 0.5", "score_episodes = 0", "score_episodes is 0"),
         ("[grid]", "[analysis]\nbaseline = 'c'\n[grid]", "names the variant 'c'"),
     ],
     ids=lambda value: value[:20],

@@ -36,6 +36,13 @@ def test_cells_are_ordinary_runs_and_only_new_or_changed_ones_are_run(tmp_path, 
     assert study(write_project(tmp_path), out).rows[1]["mean"] == first.rows[1]["mean"]
     assert modified(out) == after
 
+    upswing.resume(cell := next(out.glob("*/slow/seed-0")), 192, progress=False)
+    altered = study(file, out)
+    assert altered.rows[0]["seeds"] == 1 and "altered after the study made it (steps)" in altered.failures[cell]
+    for command in (upswing.resume, upswing.load_policy, lambda out: upswing.train(env, out=out, overwrite=True)):
+        with pytest.raises(upswing.UpswingError, match="is not one run"):
+            command(out)
+
 
 @pytest.mark.parametrize(("name", "text"), [("physics.py", "DRAG = 0.75\n"), ("goal.txt", "2")])
 def test_a_changed_file_is_never_mixed_with_old_results(tmp_path, caplog, name, text):

@@ -13,7 +13,10 @@ from upswing.settings.analysis import AnalysisSettings
 from upswing.settings.run import without_incidentals
 from upswing.storage import run_folder
 from upswing.storage.config_file import read_config
-from upswing.storage.study_folder import INDEX, TUNING, Index
+from upswing.storage.run_folder import INDEX, TUNING
+from upswing.storage.study_folder import Group, Index
+
+_log = logging.getLogger("upswing")
 
 
 class Arm(NamedTuple):
@@ -31,21 +34,20 @@ def gather(folders: Sequence[Path]) -> tuple[str, list[Arm], AnalysisSettings]:
     studies = {place: Index.read(place) for place in found if (place / INDEX).exists()}
     if not found:
         raise StorageError(f"There is no run or study in {', '.join(map(str, folders))}.")
-    arms = []
-    for root, index in studies.items():
-        prefix = "" if len(found) == 1 else f"{_distinct_name(root, found)}: "
-        for group in index.groups:
-            if records := [read_record(group.run(root, seed), seed) for seed in group.seeds]:
-                arms.append(Arm(group.env, prefix + group.variant, group.identity, records))
-    arms += _loose_arms([place for place in found if place not in studies])
     if len(found) == 1 and studies:
-        return studies[found[0]].title, arms, studies[found[0]].analysis
-    own = [index.analysis for index in studies.values()]
-    common = AnalysisSettings(
-        score="training" if {settings.score for settings in own} == {"training"} else "final",
-        thresholds={env: value for settings in own[::-1] for env, value in settings.thresholds.items()},
-        random_returns={env: value for settings in own[::-1] for env, value in settings.random_returns.items()},
-    )
+        ((root, index),) = studies.items()
+        return index.title, [_arm(root, group) for group in index.groups if group.seeds], index.analysis
+    arms, thresholds, random_returns = [], dict[str, float](), dict[str, float]()
+    for root, index in studies.items():
+        # One study may call an env Tank, and another tank.py:Tank.
+        names, prefix = _short_names({group.env for group in index.groups}), _distinct_name(root, found)
+        for arm in (_arm(root, group) for group in index.groups if group.seeds):
+            arms.append(arm._replace(env=names[arm.env], variant=f"{prefix}: {arm.variant}"))
+        thresholds = {names[env]: value for env, value in index.analysis.thresholds.items()} | thresholds
+        random_returns = {names[env]: value for env, value in index.analysis.random_returns.items()} | random_returns
+    arms += _loose_arms([place for place in found if place not in studies])
+    by_training = {index.analysis.score for index in studies.values()} == {"training"}
+    common = AnalysisSettings(None, "training" if by_training else "final", thresholds, random_returns)
     return ", ".join(folder.resolve().name for folder in folders[:4]) + "…" * (len(folders) > 4), arms, common
 
 
@@ -77,20 +79,37 @@ def _distinct_name(root: Path, others: list[Path]) -> str:
     return root.name if sum(other.name == root.name for other in others) == 1 else str(root)
 
 
+def _arm(root: Path, group: Group) -> Arm:
+    def record(seed: int) -> Record:
+        if altered := group.altered(root, seed):
+            error = f"It was altered after the study made it ({', '.join(altered)}). Move it away to have it run again."
+            return Record(group.run(root, seed), seed, "failed", error)
+        return read_record(group.run(root, seed), seed)
+
+    return Arm(group.env, group.variant, group.identity, list(map(record, group.seeds)))
+
+
+def _short_names(names: set[str]) -> dict[str, str]:
+    """Each name's short form, unless another has the same."""
+    short = {name: references.short_name(name) for name in names}
+    return {name: one if list(short.values()).count(one) == 1 else name for name, one in short.items()}
+
+
 def _loose_arms(runs: list[Path]) -> list[Arm]:
     """Runs whose settings differ only in the seed form a variant, which is named after what sets it apart."""
-    groups: dict[str, tuple[dict[str, Any], dict[int, Path]]] = {}
-    for folder in runs:
-        stored = read_config(folder / run_folder.CONFIG)
-        settings, seed = without_incidentals(stored), stored.get("seed", 0)
+    groups: dict[str, tuple[dict[str, Any], dict[int, Record]]] = {}
+    configs = {folder: read_config(folder / run_folder.CONFIG) for folder in runs}
+    records = [read_record(folder, stored.get("seed", 0)) for folder, stored in configs.items()]
+    # Of two runs that repeat each other, a finished one is kept.
+    for record in sorted(records, key=lambda record: record.state != "finished"):
+        settings = without_incidentals(configs[record.folder])
         seeds = groups.setdefault(json.dumps(settings, sort_keys=True, default=str), (settings, {}))[1]
-        if seeds.setdefault(seed, folder) != folder:
-            logging.getLogger("upswing").warning(f"{folder} repeats the seed and settings of {seeds[seed]}: left out.")
-    arms, envs = [], {settings["env"] for settings, _ in groups.values()}
+        if (kept := seeds.setdefault(record.seed, record)) is not record:
+            _log.warning(f"{record.folder} repeats the seed and settings of {kept.folder}: left out.")
+    envs, algos = (_short_names({settings[name] for settings, _ in groups.values()}) for name in ("env", "algo"))
+    arms = []
     for settings, seeds in groups.values():
         rivals = [s for s, _ in groups.values() if (s["env"], s["algo"]) == (settings["env"], settings["algo"])]
-        words = [references.short_name(settings["algo"]), *(f"{n}={settings.get(n)}" for n in differing(rivals))]
-        env = references.short_name(settings["env"])
-        env = env if sum(references.short_name(other) == env for other in envs) == 1 else settings["env"]
-        arms.append(Arm(env, " ".join(words), settings, [read_record(seeds[seed], seed) for seed in sorted(seeds)]))
+        words = [algos[settings["algo"]], *(f"{name}={settings.get(name)}" for name in differing(rivals))]
+        arms.append(Arm(envs[settings["env"]], " ".join(words), settings, [seeds[seed] for seed in sorted(seeds)]))
     return arms

@@ -15,7 +15,7 @@ _LEAST_UPDATES = 8
 def findings(metrics: Columns, settings: dict[str, Any]) -> list[str]:
     updates = len(metrics["step"])
     if updates < _LEAST_UPDATES:
-        return [f"With {updates} updates the run is too short to judge. Raise steps, or lower rollout_steps."]
+        return [f"A run of under {_LEAST_UPDATES} updates is too short to judge. Raise steps, or lower rollout_steps."]
     return [*_returns(metrics), *_updates(metrics, settings)]
 
 

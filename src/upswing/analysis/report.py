@@ -21,7 +21,8 @@ from upswing.core.errors import SettingError, StorageError
 from upswing.settings.analysis import parse_analysis
 from upswing.storage import run_folder
 from upswing.storage.files import write_atomically
-from upswing.storage.study_folder import FIGURES, INDEX, SUMMARY_TABLE, slug, unused
+from upswing.storage.run_folder import INDEX
+from upswing.storage.study_folder import FIGURES, SUMMARY_TABLE, slug, unused
 
 # Drawing is most of a report's time.
 _MOST_DRAWN_ENVS = 16
@@ -52,6 +53,8 @@ def report(*folders: str | os.PathLike[str], out: str | os.PathLike[str] | None 
         _refuse_results(target)
     _refuse_other_files(target)
     if len(paths) == 1 and is_run(paths[0]):
+        if chosen:
+            raise SettingError(f"{min(chosen)} is for comparing runs, and {paths[0]} is a single run.")
         return Report(target / run_folder.REPORT, write_run_report(paths[0], target))
     title, arms, settings = gather(paths)
     return _write(Summary(title, arms, dataclasses.replace(settings, **chosen)), target)
@@ -138,6 +141,6 @@ def _refuse_results(target: Path) -> None:
 def _refuse_other_files(target: Path) -> None:
     page = target / run_folder.REPORT
     ours = is_run(target) or (target / INDEX).exists() or (page.is_file() and _MARK in page.read_bytes())
-    for path in () if ours else (page, target / SUMMARY_TABLE):
+    for path in () if ours else (page, target / SUMMARY_TABLE, target / run_folder.CURVE):
         if path.exists():
             raise StorageError(f"{path} is not upswing's, and the report would replace it. Choose another --out.")

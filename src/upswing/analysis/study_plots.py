@@ -20,22 +20,22 @@ _WIDTH, _INCHES_PER_LETTER = 4.6, 0.066
 
 def curves(summary: Summary, task: Task, against_time: bool) -> Figure:
     rows = [row for row in _leading(summary, task, _MOST_CURVES) if row.curves]
-    labels = [_label(row.arm.variant) for row in rows]
+    labels = [*(_label(row.arm.variant) for row in rows), "threshold"]
     figure, axes = _frame(0.85, 0.55 + _text_width(labels), 3.3)
     lines = []
     for row in rows:
         along = [curve[int(against_time)] for curve in row.curves]
         grid = np.linspace(max(x[0] for x in along), max(x[-1] for x in along), _POINTS)
         mean, half = mean_band(np.array([np.interp(grid, x, c[2]) for x, c in zip(along, row.curves, strict=True)]))
-        colour, dash = _style(summary, row.arm.variant)
-        lines += axes.plot(grid, mean, color=colour, linestyle=dash, linewidth=1.4)
+        (colour, dash), marker = _style(summary, row.arm.variant), "" if grid[-1] > grid[0] else "o"
+        lines += axes.plot(grid, mean, color=colour, linestyle=dash, linewidth=1.4, marker=marker)
         axes.fill_between(grid, mean - half, mean + half, color=colour, alpha=0.15, linewidth=0)
     if rows:
         # At few seeds an interval can dwarf the data, and the data set the range.
         seen = np.concatenate([curve[2] for row in rows for curve in row.curves])
         margin = 0.06 * float(np.ptp(seen)) or 1
         axes.set_ylim(seen.min() - margin, seen.max() + margin)
-        axes.axhline(task.threshold, color="grey", linewidth=0.7, linestyle=":")
+        lines.append(axes.axhline(task.threshold, color="grey", linewidth=0.7, linestyle=":"))
         axes.legend(lines, labels, frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
     if not against_time:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 
 from upswing.analysis import statistics
 from upswing.analysis.formatting import interval, number
+from upswing.analysis.gather import differing
 from upswing.analysis.statistics import Estimate
 from upswing.analysis.summary import Summary, Task
 
 # Beyond this many variants, all pairs would be too many to read, and would cost the tests their power.
 _MOST_FOR_ALL_PAIRS = 3
+_TERMS = ("steps", "env_kwargs", "max_episode_steps")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Comparison:
     """Adjusted for all the comparisons of its report. NaN where the seeds are too few."""
     least_p_value: float
     left_out: int
+    unequal: list[str]
+    """The terms of the task on which the two variants differ."""
 
     @property
     def verdict(self) -> str:
@@ -46,6 +50,8 @@ class Comparison:
             text = f"{place}, the data does not show a difference between {pair} ({gap}, {evidence})."
         else:
             text = f"{place}, {self.variant} scores {self.verdict} than {self.against} ({gap}, {evidence})."
+        if self.unequal:
+            text += f" They were given different {' and '.join(self.unequal)}."
         runs = "1 run with no score is" if self.left_out == 1 else f"{self.left_out} runs with no score are"
         return f"{text} {runs} left out, which may bias this." if self.left_out else text
 
@@ -75,6 +81,8 @@ def _compare(env: str | None, tasks: list[Task], variant: str, against: str) -> 
     paired = all(task.rows[variant].seeds == task.rows[against].seeds for task in tasks)
     difference, p_value = statistics.difference(first, second, paired)
     rows = [task.rows[name] for task in tasks for name in (variant, against)]
+    pairs = ([task.rows[name].arm.settings for name in (variant, against)] for task in tasks)
+    unequal = {name for pair in pairs for name in differing(pair)}
     return Comparison(
         env,
         variant,
@@ -84,4 +92,5 @@ def _compare(env: str | None, tasks: list[Task], variant: str, against: str) -> 
         p_value,
         1 if math.isnan(p_value) else statistics.least_p_value(sum(map(len, first + second))),
         sum(len(row.arm.records) - len(row.scored) for row in rows),
+        [term for term in _TERMS if term in unequal],
     )

@@ -1,6 +1,7 @@
 """Which of the user's files a run depends on."""
 
 import ast
+import contextlib
 import functools
 import importlib.util
 import inspect
@@ -19,20 +20,16 @@ class Code(NamedTuple):
     files: tuple[Path, ...]
 
 
-def code_behind(reference: str) -> Code | None:
-    """The file that a reference names, with the neighbours that it imports. None for an installed package."""
-    location = reference.rpartition(":")[0]
-    if location.endswith(".py"):
-        file = Path(location).expanduser().resolve()
-        return Code(file.parent, _with_imports(file.parent, [file]))
-    top = location.partition(".")[0]
-    is_foreign = not top.isidentifier() or top in ("upswing", "__main__", *sys.stdlib_module_names)
-    spec = None if is_foreign else importlib.util.find_spec(top)
-    place = spec and (next(iter(spec.submodule_search_locations or ()), None) or spec.origin)
-    if not place or _is_installed(place):
-        return None
-    root = Path(place).resolve().parent
-    return Code(root, _with_imports(root, list(_files_of(root, location.split(".")))))
+def code_behind(references: list[str]) -> list[Code]:
+    """The files that the references name, and all that those import, but for installed packages."""
+    found: dict[Path, set[Path]] = {}
+    locations = [reference.rpartition(":")[0] for reference in references]
+    for location in locations:
+        root, first = _locate(location)
+        for file in _with_imports(root, first):
+            found.setdefault(root, set()).add(file)
+            locations += sorted(_imported(root, file, file.stat().st_mtime_ns)[1] - set(locations))
+    return [Code(root, tuple(sorted(files))) for root, files in found.items()]
 
 
 def modules_behind(value: Any) -> list[str]:
@@ -74,23 +71,43 @@ def _is_installed(place: str) -> bool:
     return bool({"site-packages", "dist-packages"} & set(Path(place).parts))
 
 
-def _with_imports(root: Path, files: list[Path]) -> tuple[Path, ...]:
+def _locate(location: str) -> tuple[Path, list[Path]]:
+    """The import root of a file or a module, and the files that importing it runs first."""
+    if location.endswith(".py"):
+        file = Path(location).expanduser().resolve()
+        return file.parent, [file]
+    top, spec = location.partition(".")[0], None
+    if top.isidentifier() and top not in ("upswing", "__main__", *sys.stdlib_module_names):
+        # A module that was made at run time has no spec.
+        with contextlib.suppress(ValueError):
+            spec = importlib.util.find_spec(top)
+    place = spec and (next(iter(spec.submodule_search_locations or ()), None) or spec.origin)
+    if not place or _is_installed(place):
+        return Path(), []
+    root = Path(place).resolve().parent
+    return root, list(_files_of(root, location.split(".")))
+
+
+def _with_imports(root: Path, files: list[Path]) -> list[Path]:
     for file in files:
-        files += [found for found in _imported(root, file, file.stat().st_mtime_ns) if found not in files]
-    return tuple(sorted(files))
+        files += [found for found in _imported(root, file, file.stat().st_mtime_ns)[0] if found not in files]
+    return files
 
 
 @functools.cache
-def _imported(root: Path, file: Path, modified: int) -> set[Path]:
-    """Read from the source, so that an import inside a function counts too."""
-    found: set[Path] = set()
+def _imported(root: Path, file: Path, modified: int) -> tuple[set[Path], set[str]]:
+    """Files under `root`, and the names of modules elsewhere. From the source, so an import in a function counts."""
+    near: set[Path] = set()
+    far: set[str] = set()
     for node in ast.walk(ast.parse(file.read_bytes())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             level, module = (node.level, node.module) if isinstance(node, ast.ImportFrom) else (0, None)
             for alias in node.names:
                 parts = [*(module.split(".") if module else ()), *alias.name.split(".")]
-                found |= set(_files_of(file.parents[level - 1] if level else root, parts))
-    return found
+                near.update(found := list(_files_of(file.parents[level - 1] if level else root, parts)))
+                if not (found or level):
+                    far.add(".".join(parts))
+    return near, far
 
 
 def _files_of(folder: Path, parts: list[str]) -> Iterator[Path]:

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from upswing.settings.fields import Code, setting
 
+CODE_SETTINGS = ("env", "algo", "network", "surrogate")
+"""Those that may name a file of the user's."""
 _INCIDENTAL = (
     "seed", "preset", "checkpoint_every", "report", "tensorboard", "compilation_cache", "workers", "worker_timeout"
 )  # fmt: skip

@@ -1,8 +1,11 @@
 """A policy as one ONNX file, which needs only onnxruntime and NumPy."""
 
+import contextlib
 import importlib
 import json
+import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +31,11 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
         raise StorageError(
             f"{path} exists and is not an ONNX file, so it is left as it is. Give a name that ends in .onnx."
         )
+    with _quiet_converter():
+        write_atomically(path, _convert(policy))
+
+
+def _convert(policy: Policy) -> bytes:
     jax2onnx, onnx, runtime = (import_extra(m, "onnx", "ONNX export") for m in ("jax2onnx", "onnx", "onnxruntime"))
     _check_converter()
     inputs, outputs = policy.encoder.layout.leaves, policy.action_layout.leaves
@@ -46,7 +54,20 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
     onnx.helper.set_model_props(model, {"upswing": json.dumps({"format_version": FORMAT_VERSION})})
     content = model.SerializeToString()
     _verify(runtime.InferenceSession(content, providers=["CPUExecutionProvider"]), policy)
-    write_atomically(path, content)
+    return content
+
+
+@contextlib.contextmanager
+def _quiet_converter() -> Iterator[None]:
+    """It logs warnings about its own inner values, and leaves a handler on the root logger."""
+    handlers, inner = list(logging.root.handlers), logging.getLogger("onnx_ir")
+    level = inner.level
+    inner.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        inner.setLevel(level)
+        logging.root.handlers[:] = handlers
 
 
 def ports(policy: Policy) -> tuple[dict[str, Leaf], dict[str, Leaf]]:

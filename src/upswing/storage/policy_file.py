@@ -14,7 +14,7 @@ from upswing.core.spaces import Arrays, Layout
 from upswing.networks.layers import Builder
 from upswing.networks.policy import Policy
 from upswing.settings.run import NetworkSettings
-from upswing.storage.run_folder import POLICY
+from upswing.storage.run_folder import POLICY, refuse_collection
 from upswing.storage.tensors import fill_arrays, name_arrays, read_tensors, write_tensors
 
 FORMAT_VERSION = 1
@@ -56,6 +56,7 @@ def policy_path(path: str | os.PathLike[str]) -> Path:
     if not path.exists():
         raise StorageError(f"There is no run folder or policy file at {path}.")
     if path.is_dir() and not (path / POLICY).exists():
+        refuse_collection(path)
         raise StorageError(f"{path} holds no {POLICY}. If it is an unfinished run, finish it with `upswing resume`.")
     return path / POLICY if path.is_dir() else path
 

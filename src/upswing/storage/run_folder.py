@@ -27,6 +27,9 @@ EVENTS = "events.out.tfevents.upswing"
 # A policy with no checkpoint is refused on resuming, so clearing takes the policy first.
 FILES = (SUMMARY, POLICY, BEST, CHECKPOINT, METRICS, CURVE, REPORT, ANIMATION, EVENTS, CONFIG)
 
+INDEX, TUNING = "study.json", "tuning.json"
+"""These mark a folder as a study's or a search's."""
+
 SUMMARY_VERSION = 1
 
 
@@ -46,6 +49,18 @@ def new_folder(*name_parts: object) -> Path:
 def seed_folders(parent: Path) -> list[Path]:
     folders = [config.parent for config in sorted(parent.glob(f"seed-*/{CONFIG}"))]
     return [folder for folder in folders if re.fullmatch(r"seed-\d+", folder.name)]
+
+
+def refuse_collection(folder: Path) -> None:
+    """For a command that takes one run."""
+    if seeds := seed_folders(folder):
+        raise StorageError(f"{folder} holds several seeds, and is not one run. Name one, such as {seeds[0]}.")
+    for mark, command in ((INDEX, "study"), (TUNING, "tune")):
+        if (folder / mark).exists():
+            raise StorageError(
+                f"{folder} belongs to `upswing {command}`, and is not one run. Name a seed-N folder inside it or, to "
+                "continue it, run that command again."
+            )
 
 
 def resume_command(folder: Path) -> str:

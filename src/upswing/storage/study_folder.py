@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from upswing.core.errors import StorageError
+from upswing.core.errors import StorageError, UpswingError
 from upswing.settings.analysis import AnalysisSettings
+from upswing.settings.run import CODE_SETTINGS
 from upswing.storage import run_folder
+from upswing.storage.config_file import read_toml
 from upswing.storage.files import check_version, write_atomically
+from upswing.storage.run_folder import INDEX, TUNING
 
-INDEX = "study.json"
-TUNING = "tuning.json"
 SUMMARY_TABLE = "summary.csv"
 FIGURES = "figures"
 FORMAT_VERSION = 1
@@ -35,6 +36,17 @@ class Group:
 
     def run(self, root: Path, seed: int) -> Path:
         return root / self.folder / f"seed-{seed}"
+
+    def altered(self, root: Path, seed: int) -> list[str]:
+        """The settings that a run was given later, as by resuming it on its own."""
+        file = self.run(root, seed) / run_folder.CONFIG
+        try:
+            stored = json.loads(json.dumps(read_toml(file) if file.exists() else {}, default=str))
+        except UpswingError:
+            return [file.name]
+        # An identity names files by content, and an env that comes vectorised sets the rollout's shape.
+        compared = stored.keys() - {*CODE_SETTINGS, "warm_start", "num_envs", "rollout_steps"}
+        return sorted(name for name in compared & self.identity.keys() if stored[name] != self.identity[name])
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,7 +28,12 @@ def write_video(path: Path, frames: Iterator[np.ndarray], rate: float) -> None:
     with replacing(path) as partial:
         if path.suffix.lower() == ".mp4":
             imageio = import_extra("imageio.v2", "video", "An .mp4")
-            with imageio.get_writer(partial.absolute(), fps=rate, macro_block_size=2) as writer:
+            with (
+                warnings.catch_warnings(),
+                imageio.get_writer(partial.absolute(), fps=rate, macro_block_size=2) as writer,
+            ):
+                # JAX warns of any fork, but this one only starts ffmpeg.
+                warnings.filterwarnings("ignore", r"os\.fork\(\) was called")
                 for frame in frames:
                     writer.append_data(frame)
             return

@@ -15,11 +15,12 @@ import distributed
 import upswing
 from upswing.core.child import Child
 from upswing.core.errors import UpswingError, describe_exception
+from upswing.settings.run import CODE_SETTINGS
 from upswing.storage import run_folder
 from upswing.storage.config_file import read_config
 from upswing.storage.files import write_atomically
 from upswing.storage.policy_file import rename_network
-from upswing.studies.recipe import CODE_SETTINGS, Recipe
+from upswing.studies.recipe import Recipe
 from upswing.training.run_pool import RunPool
 from upswing.training.seed_result import SeedResult
 

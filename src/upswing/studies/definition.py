@@ -1,5 +1,6 @@
 """A study file, expanded into envs × variants × seeds."""
 
+import difflib
 import itertools
 import math
 import os
@@ -50,13 +51,15 @@ def _expand(table: dict[str, Any], title: str, folder: Path, overrides: dict[str
     for name in shared:
         if name in ("env", "variant", "algos"):
             raise SettingError(f"A study has no '{name}'. It lists envs = [...] and [variants.NAME] tables.")
+    _refuse_misplaced({name: value for name, value in shared.items() if name not in (*_OWN_KEYS, "seed")}, "")
+    _refuse_misplaced({name: value for name, value in overrides.items() if name not in ("envs", "seeds", "seed")}, "")
     own = {key: shared.pop(key) for key in _OWN_KEYS if key in shared}
     declared = _envs(own.get("envs") or overrides.get("envs"), folder)
     envs = _envs(overrides.pop("envs"), Path()) if "envs" in overrides else declared
     envs = {label: declared.get(label, env) for label, env in envs.items()}
     seeds = _seeds(overrides.pop("seeds", own.get("seeds")), overrides.pop("seed", shared.pop("seed", 0)))
     default_name = references.short_name(overrides.get("algo", shared.get("algo", DEFAULT_ALGORITHM)))
-    variants = _variants(own, default_name, folder, len(envs) * len(seeds))
+    variants = _variants(own, default_name, folder, len(envs) * len(seeds), overrides)
     per_env = _table(own.get("per_env", {}), "per_env")
     for label in per_env.keys() - declared.keys():
         raise SettingError(f"per_env names '{label}', which is not in envs. {nearest(label, declared)}")
@@ -68,8 +71,11 @@ def _expand(table: dict[str, Any], title: str, folder: Path, overrides: dict[str
     for (label, env), (variant, chosen) in itertools.product(envs.items(), variants.items()):
         try:
             for_env = tidy_settings(_table(per_env.get(label, {}), f"per_env.{label}"), folder, f"per_env.{label}")
-            values = _merged([_with_config(layer, folder) for layer in (shared, for_env, chosen, overrides)])
-            recipes[label, variant] = Recipe.checked(resolve_config(values | {"env": env}), files)
+            _refuse_misplaced(for_env, "")
+            config = resolve_config(_merged(_with_configs([shared, for_env, chosen, overrides], folder)) | {"env": env})
+            if not config.run.score_episodes and analysis.get("score") != "training":
+                raise SettingError('score_episodes is 0. Raise it, or put score = "training" under [analysis].')
+            recipes[label, variant] = Recipe.checked(config, files)
         except UpswingError as error:
             raise SettingError(f"In the variant '{variant}' on {label}: {error}{_grid_hint(str(error))}") from error
     return Study(str(own.get("title", title)), recipes, seeds, AnalysisSettings(**analysis))
@@ -99,26 +105,54 @@ def _seeds(seeds: Any, first: Any) -> list[int]:
     return parsed
 
 
-def _variants(own: dict[str, Any], default_name: str, folder: Path, runs_each: int) -> dict[str, dict[str, Any]]:
+def _variants(
+    own: dict[str, Any], default_name: str, folder: Path, runs_each: int, overrides: dict[str, Any]
+) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
-    for name, table in (_table(own.get("variants", {}), "variants") or {default_name: {}}).items():
+    whole_grid = _grid(own.get("grid", {}))
+    unnamed: dict[str, Any] = {"" if "algo" in whole_grid else default_name: {}}
+    for name, table in (_table(own.get("variants", {}), "variants") or unnamed).items():
         settings = tidy_settings(_table(table, f"variants.{name}"), folder, f"variants.{name}")
-        shared_grid = {key: values for key, values in _grid(own.get("grid", {})).items() if key not in settings}
-        grid = shared_grid | _grid(settings.pop("grid", {}))
-        for key, value in (settings | grid).items():
-            if key in (*_OWN_KEYS, "env", "seed"):
-                raise SettingError(f"'{key}' cannot go in a variant or a grid. Put it above the first [table].")
-            if key.isdigit() or (isinstance(value, dict) and key != "env_kwargs"):
-                raise SettingError(f'A variant name with a dot needs quotes: [variants."{name}.{key}"].')
+        grid = _grid(settings.pop("grid", {}))
+        _refuse_misplaced(settings | grid | whole_grid, name)
+        grid = {key: values for key, values in whole_grid.items() if key not in _names_in(settings)} | grid
+        for key in grid.keys() & _names_in(overrides):
+            raise SettingError(f"The study's grid varies {key}, so it cannot also be fixed from outside the file.")
         if (len(found) + math.prod(map(len, grid.values()))) * runs_each > MOST_RUNS:
             raise SettingError(f"This study has more than {MOST_RUNS:,} runs, which is the most. Split it.")
         for values in itertools.product(*grid.values()):
             point = dict(zip(grid, values, strict=True))
-            label = " ".join([name, *(f"{key}={_shown(value)}" for key, value in point.items())])
+            label = " ".join([name, *(f"{key}={_shown(value)}" for key, value in point.items())]).strip()
             if label in found:
                 raise SettingError(f"Two variants are both '{label}'.")
             found[label] = settings | tidy_settings(point, folder, "A grid")
     return found
+
+
+def _refuse_misplaced(settings: dict[str, Any], variant: str) -> None:
+    """Mistakes that a run's own check would misread. `variant` is the name of the table, if it is a variant's."""
+    analysis = settings_of(AnalysisSettings)
+    for key, value in settings.items():
+        if key in (*_OWN_KEYS, "env", "seed"):
+            raise SettingError(f"'{key}' cannot go in a variant, a grid or per_env. Put it above the first [table].")
+        if key in analysis:
+            raise SettingError(f"'{key}' goes in the study file's [analysis] table.")
+        if key in ("out", "scheduler"):
+            raise SettingError(f"'{key}' is not part of a study file. Give --{key} as a flag.")
+        if key == "overwrite":
+            raise SettingError(
+                "A study never overwrites: it runs what is new or changed. To start over, use a new --out."
+            )
+        close = difflib.get_close_matches(key, [*_OWN_KEYS, "env_kwargs"], 1, 0.8)
+        if close and key.partition(".")[0] != close[0]:
+            raise SettingError(f"There is no '{key}'. Did you mean '{close[0]}'?")
+        if variant and (key.isdigit() or (isinstance(value, dict) and key != "env_kwargs")):
+            raise SettingError(f'A variant name with a dot needs quotes: [variants."{variant}.{key}"].')
+
+
+def _names_in(settings: dict[str, Any]) -> set[str]:
+    arguments = settings_of(EnvSettings)["env_kwargs"].parse(settings.get("env_kwargs", {}))
+    return {*settings, *(f"env_kwargs.{name}" for name in arguments)}
 
 
 def _grid(table: Any) -> dict[str, list[Any]]:
@@ -145,12 +179,15 @@ def _merged(layers: list[dict[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _with_config(layer: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """A table may start from a config file, such as the one that tuning wrote."""
-    if "config" not in layer:
-        return layer
-    stored = read_config(folder / Path(str(layer["config"])).expanduser())
-    return {name: value for name, value in (stored | layer).items() if name != "config"}
+def _with_configs(layers: list[dict[str, Any]], folder: Path) -> list[dict[str, Any]]:
+    """A table may start from a config file, such as tuning's. Its budget and its env give way to the study's own."""
+    terms, weak, strong = {*settings_of(RunSettings), *settings_of(EnvSettings)}, [], []
+    for layer in layers:
+        stored = read_config(folder / Path(str(layer["config"])).expanduser()) if "config" in layer else {}
+        weak.append({name: value for name, value in stored.items() if name in terms})
+        strong.append({name: value for name, value in stored.items() if name not in terms})
+        strong.append({name: value for name, value in layer.items() if name != "config"})
+    return weak + strong
 
 
 def _table(value: Any, name: str) -> dict[str, Any]:

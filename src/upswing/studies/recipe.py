@@ -14,13 +14,12 @@ from upswing.core import references
 from upswing.core.errors import SettingError
 from upswing.core.user_files import Code, code_behind, modules_behind
 from upswing.envs.maker import find_spec
-from upswing.settings.run import without_incidentals
+from upswing.settings.run import CODE_SETTINGS, without_incidentals
 from upswing.storage import run_folder
 from upswing.storage.config_file import write_config
 from upswing.storage.policy_file import policy_path
 from upswing.training.config import Config
 
-CODE_SETTINGS = ("env", "algo", "network", "surrogate")
 _MOST_BYTES = 200 * 10**6
 
 
@@ -44,13 +43,15 @@ class Recipe:
     def code(self) -> list[Code]:
         stored = self.config.stored()
         named = [stored[name] for name in CODE_SETTINGS if name in stored]
+        if isinstance(env := self.config.env, str) and not references.is_reference(env):
+            named.append(references.name_of(find_spec(env).entry_point))
         try:
             imported = [f"{module}:" for module in modules_behind(self.config.unnamed())]
         except Exception as error:
             raise SettingError(
                 f"The env or a setting cannot be sent to a worker: {error}. Put it in a file."
             ) from error
-        return list(filter(None, map(code_behind, named + imported)))
+        return code_behind(named + imported)
 
     @functools.cached_property
     def files(self) -> tuple[Path, ...]:

@@ -8,7 +8,8 @@ from typing import Any
 from upswing.analysis.report import Report, report
 from upswing.core.errors import StorageError
 from upswing.storage import run_folder
-from upswing.storage.study_folder import INDEX, SUMMARY_TABLE, Group, Index, refuse_foreign, slug, unused
+from upswing.storage.run_folder import INDEX
+from upswing.storage.study_folder import SUMMARY_TABLE, Group, Index, refuse_foreign, slug, unused
 from upswing.studies.batch import open_batch
 from upswing.studies.definition import Study, read_study
 from upswing.training.config import preset_for
@@ -36,12 +37,14 @@ def study(
 def run_study(wanted: Study, root: Path, workers: Any, scheduler: Any, progress: bool) -> Report:
     refuse_foreign(root, INDEX, (SUMMARY_TABLE, run_folder.REPORT))
     _warn_of_uneven_presets(wanted)
+    _warn_of_twins(wanted)
     with run_folder.locked(root):
         index = _updated_index(wanted, Index.read(root).groups if (root / INDEX).exists() else [], root)
         cells = [
             (group.run(root, seed), wanted.recipes[group.env, group.variant], seed)
             for group in index.groups
             for seed in group.seeds
+            if not group.altered(root, seed)
         ]
         missing = [cell for cell in cells if not _has_ended(cell[0])]
         title = f"{len(missing)} {'more ' * (len(missing) < len(cells))}run{'s' * (len(missing) != 1)}"
@@ -98,3 +101,13 @@ def _warn_of_uneven_presets(wanted: Study) -> None:
         if len(set(variants.values())) > 1:
             names = ", ".join(variant for variant, has_preset in variants.items() if has_preset)
             _log.warning(f"On {env}, only {names} start from a tuned preset. For equal terms, set preset = false.")
+
+
+def _warn_of_twins(wanted: Study) -> None:
+    identities: dict[str, str] = {}
+    for (_, variant), recipe in wanted.recipes.items():
+        identities[variant] = identities.get(variant, "") + repr(recipe.identity)
+    first: dict[str, str] = {}
+    for variant, identity in identities.items():
+        if (twin := first.setdefault(identity, variant)) != variant:
+            _log.warning(f"The variants {twin} and {variant} have the same settings. A variant's name sets nothing.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import math
 import os
 from collections.abc import Callable
@@ -14,11 +15,11 @@ from upswing.analysis.report import Report
 from upswing.core import references
 from upswing.core.errors import SettingError, UpswingError, import_extra
 from upswing.settings.analysis import AnalysisSettings
-from upswing.settings.run import without_incidentals
 from upswing.storage import run_folder
 from upswing.storage.config_file import read_config, write_config
 from upswing.storage.files import write_atomically
-from upswing.storage.study_folder import TUNING, read_json, refuse_foreign, write_json
+from upswing.storage.run_folder import TUNING
+from upswing.storage.study_folder import read_json, refuse_foreign, write_json
 from upswing.studies.batch import Batch, open_batch
 from upswing.studies.definition import SEED_COUNT, Study
 from upswing.studies.recipe import Recipe, listed_files
@@ -42,7 +43,7 @@ class Tuning:
     config: Path
     """A file that `train` takes."""
     report: Report
-    """The variants `defaults` and `tuned`, on seeds that the search never used."""
+    """The variants `defaults` and `tuned`, on seeds that the search never used. If the defaults won, only they."""
 
 
 def tune(
@@ -103,10 +104,14 @@ def tune(
             raise UpswingError(f"No trial was completed. Their errors are in {root / 'trials'}.")
         best = search.settings(winner)
         tuned, name = recipe_for(best), references.short_name(base.config.env)
-        resolved = without_incidentals(tuned.config.stored())
-        write_config(root / BEST, {key: resolved[key] for key in ["env", "algo", *best, *resolved] if key in resolved})
+        stored = tuned.config.stored()
+        chosen = ["env", "algo", "steps", *best, *sorted(tuned.config.given - {"seed"})]
+        write_config(root / BEST, {key: stored[key] for key in chosen})
         fresh = list(range(search.seed + seeds, search.seed + seeds + fresh_seeds))
         recipes = {(name, "defaults"): base, (name, "tuned"): tuned}
+        if tuned.identity == base.identity:
+            logging.getLogger("upswing").warning("No trial beat the defaults.")
+            del recipes[name, "tuned"]
         rescoring = Study(f"Tuned against default settings on {name}", recipes, fresh, AnalysisSettings())
         return Tuning(best, root / BEST, run_study(rescoring, root / "rescored", workers, scheduler, progress))
 

@@ -84,6 +84,8 @@ def resolve_config(given: dict[str, Any], file: str | os.PathLike[str] | None = 
                 f"In Python, pass it again as {name}=."
             )
     env, algo = values.pop("env", None), values.pop("algo", DEFAULT_ALGORITHM)
+    if "envs" in values:
+        raise SettingError("A run has one env, and `envs` belongs to a study. Run a study file with `upswing study`.")
     if env is None:
         raise SettingError("Name an env: a Gymnasium id such as Pendulum-v1, or file.py:Name.")
     algorithm_type = find_algorithm(algo)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import os
 from typing import Any
 
@@ -73,15 +74,21 @@ def open_pair(
             )
         config = policy_path(policy).with_name(CONFIG)
         policy = load_policy(policy, allow_code=allow_code)
-        if env is None and config.exists():
-            stored = read_config(config)
-            env = stored.get("env")
-    inherited: dict[str, Any] = {name: stored[name] for name in ("env_kwargs", "max_episode_steps") if name in stored}
+        stored = read_config(config) if config.exists() else {}
+        env = stored.get("env") if env is None else env
+    # The run's own arguments still hold for its env under another path, but not for another env or a made one.
+    is_own = (isinstance(env, str) or inspect.isclass(env) or inspect.isfunction(env)) and (
+        references.short_name(env) == references.short_name(stored.get("env", ""))
+    )
+    inherited = {name: stored[name] for name in ("env_kwargs", "max_episode_steps") if name in stored and is_own}
     if env is None or references.is_placeholder(env):
         raise SettingError("No file names this policy's env. Give it with --env (env= in Python).")
     if references.is_placeholder((inherited | env_settings).get("env_kwargs")):
         raise SettingError("This run's env_kwargs held Python objects. In Python, pass them again as env_kwargs=.")
     settings = _env_settings({"backend": "gymnasium", **inherited, **env_settings})
+    if not references.is_placeholder(arguments := inherited.get("env_kwargs", {})):
+        merged = _env_settings({"env_kwargs": arguments}).env_kwargs | settings.env_kwargs
+        settings = dataclasses.replace(settings, env_kwargs=merged)
     return policy, open_for_policy(env, policy, settings, render_mode=render_mode)
 
 

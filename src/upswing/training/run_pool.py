@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import logging
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -77,6 +78,8 @@ class RunPool:
 
 
 def serve(connection: Connection) -> None:
+    # The parent says how to continue all its runs at once.
+    logging.getLogger("upswing").addFilter(lambda record: not record.getMessage().startswith("Interrupted."))
     while True:
         folder, changes, exact = connection.recv()
         try:

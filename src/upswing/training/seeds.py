@@ -52,6 +52,8 @@ def train_seeds(
     folders = {parent / f"seed-{seed}": seed for seed in range(resolved.run.seed, resolved.run.seed + count)}
     for folder in () if overwrite else (parent, *folders):
         run_folder.refuse_existing(folder)
+    if overwrite and (kept := [folder.name for folder in run_folder.seed_folders(parent) if folder not in folders]):
+        logging.getLogger("upswing").warning(f"{parent} also holds {', '.join(kept)}, which stay as they are.")
     # With its config on the disk a seed can be resumed even if it never started, so starting one is resuming it.
     for folder, seed in folders.items():
         with run_folder.locked(folder):

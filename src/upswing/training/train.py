@@ -74,6 +74,7 @@ def reopen(
 ) -> Loop:
     """With `exact`, a run whose env cannot be put back as it was starts again, and so matches an unbroken one."""
     if not (folder / run_folder.CONFIG).is_file():
+        run_folder.refuse_collection(folder)
         raise StorageError(f"{folder} is not a run folder: it has no {run_folder.CONFIG}.")
     resources.enter_context(run_folder.locked(folder))
     config = resolve_config(changes, folder / run_folder.CONFIG)
@@ -90,8 +91,10 @@ def begin(
     config: Config, folder: Path | bool | None, overwrite: bool, eval_env: Any, resources: contextlib.ExitStack
 ) -> Loop:
     """A new run, in `folder`, or in a fresh one under ./runs if that is True. A mistake is found before any write."""
-    if isinstance(folder, Path) and not overwrite:
-        run_folder.refuse_existing(folder)
+    if isinstance(folder, Path):
+        run_folder.refuse_collection(folder)
+        if not overwrite:
+            run_folder.refuse_existing(folder)
     resources.enter_context(persistent_cache(config.run.compilation_cache))
     engine = Engine(config, eval_env, resources, resuming=False)
     if folder is True:
