@@ -66,3 +66,13 @@ def test_compiled_episodes_are_distinct_and_repeat_with_their_seed():
     first, again, second = (upswing.evaluate(counter_policy(), RandomGoal, 12, seed=s).returns for s in (0, 0, 1))
     assert first == again
     assert len({*first, *second}) == 24
+
+
+def test_a_runs_env_arguments_hold_until_they_are_replaced(tmp_path):
+    upswing.save_policy(counter_policy(), tmp_path / "policy.safetensors")
+    (tmp_path / "config.toml").write_text('env = "fake_envs:Counter"\nenv_kwargs = { length = 2, pay = 10 }')
+
+    def score(*env, **settings):
+        return upswing.evaluate(tmp_path, *env, episodes=1, **settings).mean_return
+
+    assert (score(), score(Counter), score(env_kwargs={"length": 1}), score(Counter())) == (30, 30, 10, 6)

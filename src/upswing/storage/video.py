@@ -28,10 +28,8 @@ def write_video(path: Path, frames: Iterator[np.ndarray], rate: float) -> None:
     with replacing(path) as partial:
         if path.suffix.lower() == ".mp4":
             imageio = import_extra("imageio.v2", "video", "An .mp4")
-            with (
-                warnings.catch_warnings(),
-                imageio.get_writer(partial.absolute(), fps=rate, macro_block_size=2) as writer,
-            ):
+            writer = imageio.get_writer(partial.absolute(), fps=rate, macro_block_size=2)
+            with warnings.catch_warnings(), writer:
                 # JAX warns of any fork, but this one only starts ffmpeg.
                 warnings.filterwarnings("ignore", r"os\.fork\(\) was called")
                 for frame in frames:

@@ -140,10 +140,8 @@ def _refuse_misplaced(settings: dict[str, Any], variant: str) -> None:
         if key in ("out", "scheduler"):
             raise SettingError(f"'{key}' is not part of a study file. Give --{key} as a flag.")
         if key == "overwrite":
-            raise SettingError(
-                "A study never overwrites: it runs what is new or changed. To start over, use a new --out."
-            )
-        close = difflib.get_close_matches(key, [*_OWN_KEYS, "env_kwargs"], 1, 0.8)
+            raise SettingError("A study never overwrites: it adds what is new. To start over, use a new --out.")
+        close = difflib.get_close_matches(key, [*_OWN_KEYS, "env_kwargs"], 1, 0.85)
         if close and key.partition(".")[0] != close[0]:
             raise SettingError(f"There is no '{key}'. Did you mean '{close[0]}'?")
         if variant and (key.isdigit() or (isinstance(value, dict) and key != "env_kwargs")):

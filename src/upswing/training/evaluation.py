@@ -80,7 +80,7 @@ def open_pair(
     is_own = (isinstance(env, str) or inspect.isclass(env) or inspect.isfunction(env)) and (
         references.short_name(env) == references.short_name(stored.get("env", ""))
     )
-    inherited = {name: stored[name] for name in ("env_kwargs", "max_episode_steps") if name in stored and is_own}
+    inherited = {name: stored[name] for name in stored.keys() & {"env_kwargs", "max_episode_steps"} if is_own}
     if env is None or references.is_placeholder(env):
         raise SettingError("No file names this policy's env. Give it with --env (env= in Python).")
     if references.is_placeholder((inherited | env_settings).get("env_kwargs")):

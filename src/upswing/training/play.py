@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -40,7 +41,7 @@ def play(
     max_steps = as_setting("max_steps", max_steps, "eval_max_steps")
     if video is not None:
         check_video_path(video := Path(video).expanduser())
-    elif sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"} & os.environ.keys():
+    elif _has_no_display():
         raise SettingError("There is no display to open a window on. Record with --video FILE.gif instead.")
     mode = "human" if video is None else "rgb_array"
     played: list[tuple[float, int, bool]] = []
@@ -60,6 +61,10 @@ def play(
                 write_video(Path(video), (_frame(shown) for _ in steps), rate)
     returns, lengths, capped = zip(*played, strict=True)
     return Evaluation(list(returns), list(lengths), sum(capped))
+
+
+def _has_no_display() -> bool:
+    return sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"} & os.environ.keys()
 
 
 def _drawable(source: Source, mode: str) -> Any:
@@ -107,6 +112,7 @@ def _frame(env: Any) -> np.ndarray:
 
 @contextlib.contextmanager
 def _quiet_pygame() -> Iterator[None]:
-    """pygame greets on stdout when it is imported, and stdout is for results."""
-    with contextlib.redirect_stdout(sys.stderr):
+    """pygame greets on stdout, which is for results, and complains of a missing display that it does not need."""
+    variables = {"SDL_VIDEODRIVER": "dummy"} if _has_no_display() else {}
+    with contextlib.redirect_stdout(sys.stderr), mock.patch.dict(os.environ, variables):
         yield
