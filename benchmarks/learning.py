@@ -48,7 +48,7 @@ CASES = [
     *(Case("Acrobot-v1", algo, 300_000) for algo in PPO_FAMILY),
     *(Case(env, algo, 100_000) for env in CONTROLLERS for algo in PPO_FAMILY),
     *(Case(env, algo, 300_000) for env in ("Hopper-v5", "InvertedDoublePendulum-v5") for algo in PPO_FAMILY),
-    *(Case("LunarLander-v3", algo, 1_000_000) for algo in PPO_FAMILY),
+    *(Case("LunarLander-v3", algo, 500_000) for algo in PPO_FAMILY),
 ]
 
 

@@ -51,15 +51,17 @@ OWN = {
     "ppo": _PROXIMAL | {"value_weight": 0.5},
     "penalty-ppo": _PROXIMAL
     | {
+        "shared_trunk": True,
         "critic": "q",
         "value_samples": 2,
         "live_advantage": True,
-        "baseline_gradient": False,
+        "baseline_gradient": True,
         "penalty_rule": "gradients",
         "penalty_weight": 0.5,
         "max_penalty_weight": 1e3,
     },
 }
+SEPARATE = {"shared_trunk": False, "baseline_gradient": False}
 ROLLOUT = COMMON["num_envs"] * COMMON["rollout_steps"]
 
 

@@ -9,6 +9,7 @@ from probes import (
     BOX,
     DISCRETE,
     OWN,
+    SEPARATE,
     derivative,
     flatten,
     forward,
@@ -32,7 +33,7 @@ SHARED = {"returns": "monte-carlo", "normalise_advantages": True, "entropy_weigh
 
 
 def penalty(**settings):
-    return PenaltyPPO(**SHARED | OWN["penalty-ppo"] | settings)
+    return PenaltyPPO(**SHARED | OWN["penalty-ppo"] | SEPARATE | settings)
 
 
 def ppo(**settings):

@@ -10,6 +10,7 @@ from probes import (
     DISCRETE,
     OBSERVATIONS,
     OWN,
+    SEPARATE,
     Delayed,
     Endless,
     Match,
@@ -59,7 +60,7 @@ def test_the_best_action_is_learned(algo):
     [
         pytest.param(DISCRETE, {"surrogate": "kl-fixed", "kl_weight": 1.0}, id="exact Q critic, kl-fixed"),
         pytest.param(BOX, {"critic": "v", "penalty_rule": "losses", "surrogate": "none"}, id="V critic, losses, none"),
-        pytest.param(BOX, {"baseline_gradient": True, "shared_trunk": True}, id="literal objective, shared trunk"),
+        pytest.param(BOX, SEPARATE, id="stopped gradient, separate networks"),
     ],
 )
 def test_variants_learn_the_best_action_and_its_value(space, settings):

@@ -32,8 +32,6 @@ class PenaltyPPO(PenaltyPPOSettings, Proximal):
 
     def validate(self) -> None:
         super().validate()
-        if self.baseline_gradient and not self.live_advantage:
-            raise SettingError("baseline_gradient needs live_advantage: a fixed baseline has no gradient.")
         if self.min_penalty_weight > self.max_penalty_weight:
             raise SettingError("min_penalty_weight must be at most max_penalty_weight.")
 

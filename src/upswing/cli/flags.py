@@ -16,14 +16,18 @@ _NEGATIVE_NUMBER = re.compile(r"-[\d.][\d._e+-]*$", re.IGNORECASE)
 
 
 def setting_groups() -> list[tuple[str, list[Setting]]]:
-    """Every built-in setting once, under the title of the class that declares it."""
+    """Every built-in setting once, under the title of the class that first declares it."""
     inherited = [
         base for group in BUILT_IN.values() for base in reversed(group.__mro__) if dataclasses.is_dataclass(base)
     ]
     return [
-        (group.__doc__ or "", [settings_of(group)[name] for name in inspect.get_annotations(group)])
+        (group.__doc__ or "", [setting for name, setting in settings_of(group).items() if not _inherits(group, name)])
         for group in dict.fromkeys([RunSettings, EnvSettings, NetworkSettings, *inherited])
     ]
+
+
+def _inherits(group: type, name: str) -> bool:
+    return any(name in inspect.get_annotations(base) for base in group.__mro__[1:])
 
 
 def show_default(setting: Setting) -> str:

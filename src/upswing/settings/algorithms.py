@@ -8,6 +8,8 @@ from upswing.settings.schedule import Schedule
 
 DEFAULT_ALGORITHM = "penalty-ppo"
 
+_SHARED_TRUNK = "The critic reads the actor's hidden layers. Left out: on for penalty-ppo, and off for ppo."
+
 
 @dataclass(frozen=True)
 class AlgorithmSettings:
@@ -40,7 +42,7 @@ class ProximalSettings(AlgorithmSettings):
     kl_weight: float = setting(1.0, "β, the KL penalty's weight; kl-adaptive starts from it.", at_least=0)
     adaptive_kl_target: float = setting(0.01, "The KL that kl-adaptive steers towards.", above=0)
     target_kl: float | None = setting(None, "End an update after the epoch in which the KL passes this.", above=0)
-    shared_trunk: bool = setting(False, "The critic reads the actor's hidden layers.")
+    shared_trunk: bool = setting(False, _SHARED_TRUNK)
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,11 @@ class PPOSettings(ProximalSettings):
 class PenaltyPPOSettings(ProximalSettings):
     """penalty-ppo"""
 
+    shared_trunk: bool = setting(True, _SHARED_TRUNK)
     critic: Literal["q", "v"] = setting("q", "q learns Q(s, a) and averages it into V̂; v learns V(s).")
     value_samples: int = setting(2, "N, the actions averaged into V̂. A Discrete space is summed exactly.", at_least=1)
     live_advantage: bool = setting(True, "Take the baseline from the critic as it is at each gradient step.")
-    baseline_gradient: bool = setting(False, "The literal objective: the actor's term also moves the critic.")
+    baseline_gradient: bool = setting(True, "The literal objective: a live advantage also moves the critic.")
     penalty_weight: float = setting(0.5, "λ, the weight of the critic's squared error, or its first value.", above=0)
     penalty_rule: Literal["gradients", "losses", "fixed"] = setting(
         "gradients", "What λ keeps in balance: the two gradient norms, the two losses, or nothing."
