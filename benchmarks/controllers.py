@@ -24,6 +24,8 @@ CONTROLLERS = {
     f"{_OWN}:Lathe": (f"{_OWN}:change_at", {"soft": 2.5e-4, "hard": 2.3e-4}),
     f"{_UNSEEN}:Reservoir": (f"{_UNSEEN}:linear_release", {"base": 42.0, "per_m3": 1.8e-6, "passed_on": 0.4}),
     f"{_UNSEEN}:Servers": (f"{_UNSEEN}:track_load", {"spare": 0.4, "catch_up": 0.8, "slack": 0.6}),
+    f"{_UNSEEN}:Ship": (f"{_UNSEEN}:autopilot", {"rudder": 2.5, "counter_rudder": 30.0}),
+    f"{_UNSEEN}:Battery": (f"{_UNSEEN}:buy_low", {"charge_below": 140.0, "supply_above": 210.0}),
 }
 
 

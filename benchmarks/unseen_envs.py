@@ -1,4 +1,4 @@
-"""Two simulators that were written after the defaults were fixed, and had no part in choosing them."""
+"""Simulators that had no part in choosing the defaults. Ship and Battery were written after those were fixed."""
 
 from typing import Any
 
@@ -64,3 +64,60 @@ def track_load(observation: np.ndarray, spare: float, catch_up: float, slack: fl
     servers, backlog, load = observation
     short = (load + catch_up * backlog) / 600 + spare - servers
     return int(np.sign(short)) if abs(short) > slack else 0
+
+
+class Ship(gymnasium.Env):
+    """Ten minutes of holding a course in waves, with the rudder in degrees. The yaw follows Nomoto's model."""
+
+    observation_space = spaces.Dict(
+        {"off_course_deg": spaces.Box(-180, 180, (), np.float32), "deg_per_s": spaces.Box(-10, 10, (), np.float32)}
+    )
+    action_space = spaces.Box(-35, 35, (1,), np.float32)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.seconds, self.off_course, self.turning = 0, self.np_random.uniform(-30, 30), 0.0
+        return self._observe(), {}
+
+    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        rudder = float(action[0])
+        self.turning += 3 / 30 * (0.08 * rudder - self.turning) + self.np_random.normal(0, 0.08)
+        self.off_course = (self.off_course + 3 * self.turning + 180) % 360 - 180
+        self.seconds += 3
+        return self._observe(), -(self.off_course**2 + 0.1 * rudder**2), False, self.seconds == 600, {}
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        return {"off_course_deg": np.float32(self.off_course)[...], "deg_per_s": np.float32(self.turning)[...]}
+
+
+def autopilot(observation: dict[str, np.ndarray], rudder: float, counter_rudder: float) -> np.ndarray:
+    return np.clip([-rudder * observation["off_course_deg"] - counter_rudder * observation["deg_per_s"]], -35, 35)
+
+
+class Battery(gymnasium.Env):
+    """A week of hourly choices for a 12 kWh home battery: supply the house, rest or charge. The cost is in euros."""
+
+    observation_space = spaces.Box(np.float32([0, 0, 0]), np.float32([23, 12_000, 2000]))
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.hour, self.stored = 0, self.np_random.uniform(0, 6000)
+        return self._observe(), {}
+
+    def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        demand = self.np_random.uniform(600, 1400)
+        change = float(np.clip((-demand, 0, 3000)[action], -self.stored, 12_000 - self.stored))
+        cost = self.price * (demand + change + 0.1 * max(change, 0)) / 1e6
+        self.hour, self.stored = self.hour + 1, self.stored + change
+        return self._observe(), -cost, False, self.hour == 168, {}
+
+    def _observe(self) -> np.ndarray:
+        """The hour of the day, the charge in Wh, and this hour's price per MWh, which peaks at six in the evening."""
+        self.price = 220 * np.exp(0.7 * np.cos(np.pi * (self.hour - 18) / 12) + self.np_random.normal(0, 0.15))
+        return np.array([self.hour % 24, self.stored, self.price], np.float32)
+
+
+def buy_low(observation: np.ndarray, charge_below: float, supply_above: float) -> int:
+    price = observation[2]
+    return 2 if price < charge_below else 0 if price > supply_above else 1
