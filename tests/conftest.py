@@ -1,5 +1,13 @@
 import os
+from importlib.metadata import version
 
 # Set before pygame is imported, here and in every process that a test starts.
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+
+# The tests' programs run so briefly that compiling is most of their time, and these flags cut it to a quarter.
+# XLA aborts on a flag that it no longer has, so the second is kept to the version that it was tried on.
+QUICK_COMPILING = "--xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):
+    QUICK_COMPILING += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK_COMPILING)

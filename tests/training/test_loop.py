@@ -5,6 +5,7 @@ import struct
 import jax
 import numpy as np
 import pytest
+from fake_envs import TINY, Counter
 from small_runs import ROLLOUT, python, same_arrays, stop_at, train_small
 from tensorboardX.proto.event_pb2 import Event
 
@@ -36,7 +37,7 @@ def test_the_folder_holds_what_the_run_gave(run):
     seconds = summary["seconds"]
     assert seconds.pop("total") == pytest.approx(sum(seconds.values()))
     assert (run.folder / "curve.png").read_bytes().startswith(b"\x89PNG")
-    assert f"{run.score:.6g}" in (run.folder / "report.html").read_text()
+    assert f"<strong>−{-run.score:,.0f}</strong>" in (run.folder / "report.html").read_text()
 
 
 def test_tensorboard_events_hold_the_metrics(run):
@@ -51,18 +52,18 @@ def test_tensorboard_events_hold_the_metrics(run):
 
 
 def test_the_best_policy_is_that_of_the_best_evaluation(tmp_path):
-    seen = {}
-    # A step size that grows until it does harm, so that the best policy is not the last.
-    run = train_small(
-        rollouts=12,
-        out=tmp_path,
-        eval_every=1,
-        learning_rate="exponential:1e-3:1",
-        callback=lambda update: seen.update({update.metrics["eval_return"]: update.policy}),
-    )
-    assert max(seen) > run.metrics["eval_return"][-1]
-    assert same_arrays(run.best_policy, seen[max(seen)])
-    assert same_arrays(upswing.load_policy(tmp_path / "best.safetensors"), seen[max(seen)])
+    pays, seen = [1.0, 3.0, 2.0], []
+
+    class Fickle(Counter):
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, pays[len(seen)], *rest
+
+    settings = TINY | {"eval_every": 1, "callback": lambda update: seen.append(update.policy)}
+    run = upswing.train(Fickle, steps=72, out=tmp_path, **settings)
+    assert list(run.metrics["eval_return"]) == [3, 9, 6]
+    assert [same_arrays(run.best_policy, policy) for policy in seen] == [False, True, False]
+    assert same_arrays(upswing.load_policy(tmp_path / "best.safetensors"), seen[1])
 
 
 def test_the_config_repeats_the_run_and_another_seed_does_not(run):
@@ -159,6 +160,7 @@ assert jax.config.jax_compilation_cache_dir is None
 """
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XLA_FLAGS")
     (cold_hits, cold_misses), warm = (python(code, check=True).stdout.split() for _ in range(2))
     assert cold_hits == "0" != cold_misses
     assert warm == [cold_misses, "0"]

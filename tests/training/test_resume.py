@@ -141,7 +141,8 @@ def test_an_env_with_no_name_is_asked_for(tmp_path):
 def test_a_warm_start_begins_with_the_other_runs_networks(half, tmp_path):
     source = resume(half)
     for start in (half, half / "policy.safetensors"):
-        run = train_small(rollouts=1, warm_start=start, learning_rate=0.0, seed=9)
+        # Focus would shift the first biases along with the normaliser.
+        run = train_small(rollouts=1, warm_start=start, learning_rate=0.0, seed=9, focus=False)
         assert same_arrays(run.policy.actor, source.policy.actor)
         assert run.policy.encoder.moments.seen == 9 * ROLLOUT
         assert same_arrays(run._learner.agent.critic, source._learner.agent.critic) == (start == half)
