@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from upswing.collect.host import HostCollector
 from upswing.core.clock import Clock
 from upswing.core.rollout import Rollout
 from upswing.core.seeding import Stream, stream_key
+from upswing.envs import source as sources
 
 
 def collect(env, policy, count=1, **settings):
@@ -90,14 +92,34 @@ def test_a_jax_env_starts_afresh_at_each_reset():
     assert len(np.unique(goals)) == 24
 
 
-def test_workers_change_nothing_in_a_run():
+@pytest.mark.parametrize("workers", [2, None], ids=["all in workers", "one share kept"])
+def test_workers_change_nothing_in_a_run(workers, monkeypatch):
     settings = TINY | {"eval_every": 24, "eval_episodes": 3, "score_episodes": 5}
-    alone, shared = (upswing.train(Noisy, steps=72, **settings | {"workers": workers}) for workers in (0, 2))
+    alone = upswing.train(Noisy, steps=72, **settings)
+    monkeypatch.setattr(sources.Source, "_choose_shares", lambda *_: 2)
+    shared = upswing.train(Noisy, steps=72, **settings | {"workers": workers})
     assert alone.evaluation == shared.evaluation
     assert alone.metrics.keys() == shared.metrics.keys()
     for name in alone.metrics.keys() - {"seconds"}:
         np.testing.assert_array_equal(alone.metrics[name], shared.metrics[name], err_msg=name)
     jax.tree.map(np.testing.assert_array_equal, alone.policy, shared.policy)
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "in_workers"), [(0.5, [0] * 6), (0.7, [0, 0, 0, 1, 1, 1]), (9, [0, 0, 1, 1, 1, 1]), (11, [1] * 6)]
+)
+def test_the_time_of_a_step_decides_where_envs_are_stepped(milliseconds, in_workers, monkeypatch):
+    parent = os.getpid()
+
+    class Placed(Counter):
+        def observe(self):
+            return np.float32([os.getpid() != parent])
+
+    monkeypatch.setattr(sources, "available_cores", lambda: 3)
+    source = source_of(Placed, workers=None)
+    source.step_seconds = milliseconds / 1000 / 6
+    with contextlib.closing(source.open_pool(6)) as pool:
+        assert pool.reset([0] * 6)["observation"][:, 0].tolist() == in_workers
 
 
 def test_an_episode_is_followed_across_rollouts():

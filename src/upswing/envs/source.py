@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import os
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -23,8 +24,10 @@ from upswing.envs.vector_pool import VectorPool, is_envpool, lanes_of
 from upswing.envs.worker_pool import WorkerPool
 from upswing.settings.run import EnvSettings
 
-# Workers pay for their messages once a step of all envs takes about this long.
-_WORKER_THRESHOLD_SECONDS = 1e-3
+# About what a worker's messages add to each step.
+_MESSAGE_SECONDS = 1.5e-4
+# Below this for a step of all envs, one worker fewer is worth more than the safety of stepping none of them here.
+_QUICK_STEP_SECONDS = 1e-2
 
 
 @dataclass
@@ -85,9 +88,10 @@ class Source:
         if self.maker is None:
             return LocalPool([self.env], self.layouts, owned=False)
         self.close()
-        if workers := self._choose_workers(lanes):
+        if shares := self._choose_shares(lanes):
+            keep_one = self.settings.workers is None and self.step_seconds * lanes < _QUICK_STEP_SECONDS
             with blaming(self.name, "at the start"):
-                return WorkerPool(self.maker, lanes, self.layouts, workers, self.settings.worker_timeout)
+                return WorkerPool(self.maker, lanes, self.layouts, shares, self.settings.worker_timeout, keep_one)
         return LocalPool([self.maker.make() for _ in range(lanes)], self.layouts)
 
     def close(self) -> None:
@@ -95,15 +99,17 @@ class Source:
             self._closed = True
             close_env(self.env)
 
-    def _choose_workers(self, lanes: int) -> int:
+    def _choose_shares(self, lanes: int) -> int:
+        """Among how many processes to split the envs, or 0 to keep them all here."""
         if self.settings.workers and os.name != "posix":
             raise SettingError("Worker processes need Linux or macOS. Use workers=0.")
         if self.settings.workers is not None:
             return self.settings.workers
-        workers = min(available_cores(), lanes)
-        worthwhile = workers > 1 and self.step_seconds * lanes > _WORKER_THRESHOLD_SECONDS
+        # A step of T seconds in k shares takes T/k + k·message, which is least at this k.
+        quickest = int(math.sqrt(self.step_seconds * lanes / _MESSAGE_SECONDS))
+        shares = min(available_cores(), lanes, quickest)
         assert self.maker
-        return workers if worthwhile and os.name == "posix" and self.maker.can_travel() else 0
+        return shares if shares > 1 and os.name == "posix" and self.maker.can_travel() else 0
 
 
 def open_source(env: Any, settings: EnvSettings, render_mode: str | None = None) -> Source:

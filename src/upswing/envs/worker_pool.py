@@ -11,6 +11,7 @@ from upswing.core.child import Child
 from upswing.core.errors import describe_exception
 from upswing.core.spaces import Arrays
 from upswing.envs.contract import Fault, InfoTotals, Layouts, Transition
+from upswing.envs.local_pool import LocalPool
 
 _START_SECONDS, _CLOSE_SECONDS = 120.0, 2.0
 
@@ -40,14 +41,18 @@ class _Worker(Child):
 
 
 class WorkerPool:
-    def __init__(self, maker: Any, lanes: int, layouts: Layouts, workers: int, timeout: float) -> None:
+    def __init__(self, maker: Any, lanes: int, layouts: Layouts, shares: int, timeout: float, keep_one: bool) -> None:
+        """Split the lanes into `shares`. With `keep_one`, this process steps the first, beside the workers."""
         self.lanes, self.timeout = lanes, timeout
         self._workers: list[_Worker] = []
-        edges = np.linspace(0, lanes, min(workers, lanes) + 1).astype(int).tolist()
+        self._kept: LocalPool | None = None
+        edges = np.linspace(0, lanes, min(shares, lanes) + 1).astype(int).tolist()
         try:
-            for start, stop in itertools.pairwise(edges):
+            for start, stop in itertools.pairwise(edges[1:] if keep_one else edges):
                 self._workers.append(_Worker(slice(start, stop)))
                 _send_job(self._workers[-1], (maker, stop - start, layouts))
+            if keep_one:
+                self._kept = LocalPool([maker.make() for _ in range(edges[1])], layouts)
             for worker in self._workers:
                 worker.receive(max(timeout, _START_SECONDS))
         except BaseException:
@@ -82,11 +87,14 @@ class WorkerPool:
             worker.connection.close()
         while self._workers:
             self._workers.pop().stop(_CLOSE_SECONDS)
+        if self._kept:
+            self._kept.close()
 
     def _call(self, method: str, share: Any = lambda lanes: ()) -> list[Any]:
         for worker in self._workers:
             worker.call(method, *share(worker.lanes))
-        return [worker.receive(self.timeout) for worker in self._workers]
+        kept = [getattr(self._kept, method)(*share(slice(self._kept.lanes)))] if self._kept else []
+        return kept + [worker.receive(self.timeout) for worker in self._workers]
 
 
 def _send_job(worker: _Worker, job: Any) -> None:
