@@ -165,6 +165,29 @@ def test_the_actors_term_moves_the_critic_only_with_baseline_gradient(q, literal
     assert_allclose(flatten(gradient.policy.actor), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("layers", [(3,), (3, 2)])
+def test_a_shared_trunk_gets_the_gradient_of_every_term(layers):
+    algorithm = penalty(shared_trunk=True, baseline_gradient=True, penalty_weight=0.3)
+    old = make_agent(BOX, algorithm.critic_design, hidden_sizes=layers)
+    rollout = make_rollout(old)
+    batch, (states, actions, returns) = prepare(algorithm, old, rollout), samples_of(rollout)
+
+    def objective(networks):
+        actor, critic = networks
+        hidden = np.float64(states)
+        for layer in actor.body.layers:
+            hidden = np.tanh(hidden @ layer.weight + layer.bias)
+        baseline = np.mean([q_value(critic, hidden, action) for action in np.moveaxis(batch.probes, 1, 0)], axis=0)
+        # At the old policy no ratio is clipped.
+        ratio = np.exp(log_prob(actor, states, actions) - log_prob(old.policy.actor, states, actions))
+        error = returns - q_value(critic, hidden, actions)
+        return -np.mean(ratio * standardised(returns - baseline)) + 0.3 * np.mean(error**2)
+
+    _, _, gradient = loss_and_gradient(algorithm, old, batch)
+    expected = derivative(objective, (old.policy.actor, old.critic))
+    assert_allclose(flatten((gradient.policy.actor, gradient.critic)), expected, atol=1e-5)
+
+
 def test_the_literal_objective_does_not_pay_the_critic_to_lower_its_baseline(q):
     _, _, gradient = loss_and_gradient(penalty(baseline_gradient=True, penalty_weight=0.0), q.agent, q.batch)
     assert_allclose(gradient.critic.output.bias, 0, atol=1e-6)

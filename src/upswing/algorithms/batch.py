@@ -37,6 +37,10 @@ class Batch(NamedTuple):
         """The mean over the real samples."""
         return weighted_mean(values, self.share)
 
+    def read_by(self, agent: Agent) -> "Batch":
+        """For this agent only: a batch on which several terms of a loss share one pass through each network."""
+        return self._replace(inputs=agent.read(self.inputs))
+
     def ratio(self, new: Joint) -> Float[Array, " n"]:
         """π_new(a|s) / π_old(a|s), capped at e²⁰ so that it cannot overflow."""
         log_ratio = new.log_prob(self.action) - self.old_log_prob

@@ -43,6 +43,7 @@ class PenaltyPPO(PenaltyPPOSettings, Proximal):
 
     def loss(self, agent: Agent, batch: Batch) -> tuple[Scalar, Metrics]:
         """−L(θ, w) + λ·E[(G − Q_w(s, a))²] (§4.3)."""
+        batch = batch.read_by(agent)
         actor_loss, metrics = self.actor_loss(agent, batch, self.advantage(agent, batch))
         value_loss = critic_loss(agent, batch)
         metrics |= {"value_loss": value_loss, "penalty_weight": self.penalty_weight}

@@ -21,6 +21,9 @@ class Inputs(NamedTuple):
     features: Float[Array, "n size"]
     privileged: Float[Array, "n extra"] | None
     mask: Any
+    hidden: Float[Array, "n width"] | None = None
+    reading: Array | None = None
+    """With `hidden`, the work that `Agent.read` has already done."""
 
 
 class Agent(eqx.Module):
@@ -42,8 +45,16 @@ class Agent(eqx.Module):
         mask = None if mask is None else mask.reshape(-1, mask.shape[-1])
         return Inputs(self.policy.encoder(observation), privileged, mask)
 
+    def read(self, inputs: Inputs) -> Inputs:
+        """The inputs with the work done that depends only on the state. They then suit no other agent.
+
+        XLA merges repeats of a forward pass, but each would get a backward pass of its own.
+        """
+        inputs = inputs._replace(hidden=self._hidden(inputs))
+        return inputs._replace(reading=self._reading(inputs))
+
     def distribution(self, inputs: Inputs) -> Joint:
-        return self.policy.distribution_from(self.policy.outputs(inputs.features), inputs.mask)
+        return self.policy.distribution_from(self.policy.actor.output(self._hidden(inputs)), inputs.mask)
 
     def probes(self, old: Joint, key: PRNGKeyArray) -> Any:
         """What `state_value` needs to average a Q critic over the distribution `old`."""
@@ -51,11 +62,11 @@ class Agent(eqx.Module):
 
     def state_value(self, inputs: Inputs, probes: Any) -> Float[Array, " n"]:
         """V(s), or V̂(s) for a Q critic."""
-        return self.critic.state_value(self._critic_states(inputs), probes)
+        return self.critic.state_value(self._reading(inputs), probes)
 
     def prediction(self, inputs: Inputs, action: RawAction) -> Float[Array, " n"]:
         """What is fitted to the return: V(s), or Q(s, a) for a Q critic."""
-        return self.critic.prediction(self._critic_states(inputs), self.policy.describe(action))
+        return self.critic.prediction(self._reading(inputs), self.policy.describe(action))
 
     @property
     def encoders(self) -> tuple[Any, Any]:
@@ -66,6 +77,13 @@ class Agent(eqx.Module):
             self, policy=dataclasses.replace(self.policy, encoder=encoder), privileged=privileged
         )
 
-    def _critic_states(self, inputs: Inputs) -> Array:
-        states = self.policy.actor.body(inputs.features) if self.shared_trunk else inputs.features
-        return states if inputs.privileged is None else jnp.concatenate([states, inputs.privileged], axis=1)
+    def _hidden(self, inputs: Inputs) -> Array:
+        return self.policy.actor.body(inputs.features) if inputs.hidden is None else inputs.hidden
+
+    def _reading(self, inputs: Inputs) -> Array:
+        if inputs.reading is not None:
+            return inputs.reading
+        states = self._hidden(inputs) if self.shared_trunk else inputs.features
+        if inputs.privileged is not None:
+            states = jnp.concatenate([states, inputs.privileged], axis=1)
+        return self.critic.read(states)

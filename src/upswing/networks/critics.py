@@ -1,5 +1,6 @@
 """Critics. Each has a `prediction` that is fitted to returns, and a `state_value` that serves as the baseline.
 
+Both start from a `reading`, which is all that can be computed from the state alone.
 `probes` stand for the old policy in V̂(s) = E[Q(s, a)]. They are drawn once per rollout, one row per state.
 """
 
@@ -16,6 +17,7 @@ from upswing.networks.layers import Body, Builder, Dense
 from upswing.networks.policy import Policy
 
 States = Float[Array, "n size"]
+Reading = Float[Array, "n read"]
 Values = Float[Array, " n"]
 
 
@@ -36,11 +38,14 @@ class ValueCritic(eqx.Module):
     def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> None:
         return None
 
-    def prediction(self, states: States, action: Array) -> Values:
-        return self.state_value(states, None)
+    def read(self, states: States) -> Reading:
+        return self.output(self.body(states))
 
-    def state_value(self, states: States, probes: None) -> Values:
-        return self.output(self.body(states))[:, 0]
+    def prediction(self, reading: Reading, action: Array) -> Values:
+        return reading[:, 0]
+
+    def state_value(self, reading: Reading, probes: None) -> Values:
+        return reading[:, 0]
 
 
 class ExactQCritic(eqx.Module):
@@ -55,12 +60,14 @@ class ExactQCritic(eqx.Module):
     def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> Float[Array, "n actions"]:
         return jnp.exp(old.parts[0].log_probs[:, 0])
 
-    def prediction(self, states: States, action: Float[Array, "n actions"]) -> Values:
-        return self.state_value(states, action)
+    def read(self, states: States) -> Reading:
+        return self.output(self.body(states))
 
-    def state_value(self, states: States, probes: Float[Array, "n actions"]) -> Values:
-        outputs = self.output(self.body(states))
-        return outputs[:, 0] + jnp.sum(probes * outputs[:, 1:], axis=1)
+    def prediction(self, reading: Reading, action: Float[Array, "n actions"]) -> Values:
+        return self.state_value(reading, action)
+
+    def state_value(self, reading: Reading, probes: Float[Array, "n actions"]) -> Values:
+        return reading[:, 0] + jnp.sum(probes * reading[:, 1:], axis=1)
 
 
 class SampledQCritic(eqx.Module):
@@ -74,12 +81,15 @@ class SampledQCritic(eqx.Module):
         noise = policy.noise(key, (self.samples, len(jax.tree.leaves(old)[0])), antithetic=True)
         return jax.vmap(lambda one: policy.describe(old.sample(one)), out_axes=1)(noise)
 
-    def prediction(self, states: States, action: Float[Array, "n described"]) -> Values:
-        return self.output(self.body(jnp.concatenate([states, action], axis=1)))[:, 0]
+    def read(self, states: States) -> Reading:
+        return self.body.begin(states)
 
-    def state_value(self, states: States, probes: Float[Array, "n samples described"]) -> Values:
+    def prediction(self, reading: Reading, action: Float[Array, "n described"]) -> Values:
+        return self.output(self.body.finish(reading, action))[:, 0]
+
+    def state_value(self, reading: Reading, probes: Float[Array, "n samples described"]) -> Values:
         count, samples, size = probes.shape
-        values = self.prediction(jnp.repeat(states, samples, axis=0), probes.reshape(-1, size))
+        values = self.prediction(jnp.repeat(reading, samples, axis=0), probes.reshape(-1, size))
         return jnp.mean(values.reshape(count, samples), axis=1)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -37,6 +38,18 @@ class MLP(eqx.Module):
             x = _ACTIVATIONS[self.activation](layer(x))
         return x
 
+    def begin(self, head: Float[Array, "n head"]) -> Float[Array, "n begun"]:
+        """The work on the first inputs alone, for `finish` to complete with any number of different tails."""
+        if not self.layers:
+            return head
+        return affine(head, self.layers[0].weight[: head.shape[1]], self.layers[0].bias)
+
+    def finish(self, begun: Float[Array, "n begun"], tail: Float[Array, "n tail"]) -> Float[Array, "n width"]:
+        if not self.layers:
+            return jnp.concatenate([begun, tail], axis=1)
+        first = affine(tail, self.layers[0].weight[-tail.shape[1] :], jnp.zeros(begun.shape[1], begun.dtype))
+        return MLP(self.layers[1:], self.activation, self.width)(_ACTIVATIONS[self.activation](begun + first))
+
 
 class UserNetwork(eqx.Module):
     """A user's module, which maps one vector to another. Its other leaves are set aside, so `jax.jit` takes it."""
@@ -48,6 +61,12 @@ class UserNetwork(eqx.Module):
     def __call__(self, x: Float[Array, "n inputs"]) -> Float[Array, "n width"]:
         leaves, structure = self.rest
         return jax.vmap(eqx.combine(self.arrays, jax.tree.unflatten(structure, leaves)))(x)
+
+    def begin(self, head: Float[Array, "n head"]) -> Float[Array, "n head"]:
+        return head
+
+    def finish(self, head: Float[Array, "n head"], tail: Float[Array, "n tail"]) -> Float[Array, "n width"]:
+        return self(jnp.concatenate([head, tail], axis=1))
 
 
 Body = MLP | UserNetwork
