@@ -16,7 +16,7 @@ HERE = Path(__file__).resolve().parent
 WARM_CACHE = HERE / ".runs" / "cache"
 PEERS = {
     "sb3": ["stable-baselines3==2.9.2", "torch==2.13.0", f"gymnasium[mujoco]=={version('gymnasium')}"],
-    "rejax": ["rejax==0.1.3", "gymnax==0.0.9", "six", f"jax=={version('jax')}"],
+    "rejax": ["rejax==0.1.3", "gymnax==0.0.9", "six", *(f"{name}=={version(name)}" for name in ("jax", "ml-dtypes"))],
 }
 
 
