@@ -60,12 +60,16 @@ def table(title: str, results: Results, columns: list[str], against: list[str]) 
 def throughput(rounds: int) -> None:
     long = PENDULUM._replace(steps=409_600)
     entries = {
-        "upswing ppo": entry("upswing", long),
+        "upswing": entry("upswing", long),
         "Rejax": entry("rejax", long),
-        "upswing penalty-ppo": entry("upswing", long._replace(algo="penalty-ppo")),
         "SB3": entry("sb3", PENDULUM._replace(steps=12_288)),
     }
-    table("Pendulum, one core", take_turns(entries, rounds), ["steps_per_second"], ["Rejax", "SB3", "upswing ppo"])
+    table("Pendulum, one core", take_turns(entries, rounds), ["steps_per_second"], ["Rejax", "SB3"])
+
+
+def penalty(rounds: int) -> None:
+    entries = {algo: entry("upswing", PENDULUM._replace(steps=204_800, algo=algo)) for algo in ("ppo", "penalty-ppo")}
+    table("Pendulum, one core", take_turns(entries, rounds), ["steps_per_second"], ["penalty-ppo"])
 
 
 def host(rounds: int) -> None:
@@ -141,7 +145,9 @@ def _number(value: float) -> str:
     return "" if math.isnan(value) else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-SECTIONS = {section.__name__: section for section in (throughput, host, process, target, command, seeds, scaling)}
+SECTIONS = {
+    section.__name__: section for section in (throughput, penalty, host, process, target, command, seeds, scaling)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
