@@ -44,6 +44,9 @@ algorithm = PPO.create(
     agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (job.width, job.width)},
 ).replace(eval_callback=score)
 state = jax.jit(algorithm.init_state)(jax.random.PRNGKey(job.seed))
+if job.target is not None:
+    # These start as integers and come back as floats, which would need a second compilation.
+    state = state.replace(rew_rms_state=jax.tree.map(lambda array: array.astype("float32"), state.rew_rms_state))
 train = jax.jit(lambda state: algorithm.train(train_state=state)).lower(state).compile()
 started, reached = time.perf_counter(), False
 while int(state.global_step) < job.steps and not reached:
