@@ -21,7 +21,8 @@ Results = dict[str, list[dict[str, Any]]]
 
 PENDULUM = Job()
 CHEETAH = Job("HalfCheetah-v5", 40_960, num_envs=8, rollout_steps=256)
-TO_TARGET = Job(steps=204_800, gamma=0.9, learning_rate=1e-3, target=-200)
+# With a gamma of 0.9 the return levels off near the target, and luck decides when a run stops.
+TO_TARGET = Job(steps=204_800, gamma=0.95, learning_rate=1e-3, target=-200)
 WORK_FLAGS = shlex.split("--no-preset --algo ppo --num-envs 4 --rollout-steps 1024 --minibatch-size 64 --no-report")
 
 
