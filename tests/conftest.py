@@ -1,4 +1,5 @@
 import os
+import platform
 from importlib.metadata import version
 
 # Set before pygame is imported, here and in every process that a test starts.
@@ -10,4 +11,7 @@ os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 QUICK_COMPILING = "--xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):
     QUICK_COMPILING += " --xla_cpu_use_fusion_emitters=false"
+# With them, two copies of an expression can round differently, if only one gets a fused multiply-add. AVX has none.
+if platform.machine() == "x86_64":
+    QUICK_COMPILING += " --xla_cpu_max_isa=AVX"
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILING)
