@@ -50,9 +50,10 @@ def test_a_delayed_reward_is_discounted_and_termination_wins(algo):
 
 @every_algorithm
 def test_the_best_action_is_learned(algo):
-    run = train(Match(), algo)
+    # The critic trails the reward scale, which is still falling after 60 updates.
+    run = train(Match(), algo, updates=200)
     assert_solves_match(run.policy)
-    assert run.value([1.0]) == pytest.approx(run.metrics["episode_return"][-5:].mean(), abs=0.03)
+    assert run.value([1.0]) == pytest.approx(run.metrics["episode_return"][-5:].mean(), abs=0.01)
 
 
 @pytest.mark.parametrize(
