@@ -30,7 +30,7 @@ def settings_page():
         lines += ["", f"## {title}", "", "| setting | default | meaning |", "| --- | --- | --- |"]
         for setting in settings:
             choices = f" One of `{'`, `'.join(setting.choices)}`." if setting.choices else ""
-            default = "" if "Left out" in setting.help else f"`{show_default(setting)}`"
+            default = "" if "Left out" in setting.help else show_default(setting, "`{}`")
             lines.append(f"| `{setting.name}` | {default} | {setting.help}{choices} |")
     return SETTINGS_PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
 

@@ -3,7 +3,7 @@
 import abc
 import copy
 import dataclasses
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from jaxtyping import PRNGKeyArray, ScalarLike
 
@@ -16,6 +16,12 @@ from upswing.settings.schedule import Schedule
 Metrics = dict[str, ScalarLike]
 
 
+class Replay(NamedTuple):
+    kept: int
+    drawn: int
+    """Samples in one update."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Algorithm(AlgorithmSettings, abc.ABC):
     """Inside `init` and `update` every float setting is a traced scalar, at its schedule's present value."""
@@ -23,6 +29,11 @@ class Algorithm(AlgorithmSettings, abc.ABC):
     @property
     def critic_design(self) -> CriticDesign:
         return CriticDesign()
+
+    @property
+    def replay(self) -> Replay | None:
+        """For an algorithm that learns from old samples too. Its critic's values outlast a change of reward scale."""
+        return None
 
     def validate(self) -> None:
         """Raise a `SettingError` for settings that cannot work together. It runs before anything compiles."""

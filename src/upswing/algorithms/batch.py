@@ -11,6 +11,7 @@ from upswing.core.rollout import Rollout
 from upswing.maths.distributions import Joint, RawAction
 from upswing.maths.returns import lambda_returns, monte_carlo_returns
 from upswing.maths.statistics import explained_variance, shares, standardise, weighted_mean
+from upswing.maths.surrogates import probability_ratio
 from upswing.networks.agent import Agent, Inputs
 
 
@@ -42,13 +43,15 @@ class Batch(NamedTuple):
         return self._replace(inputs=agent.read(self.inputs))
 
     def ratio(self, new: Joint) -> Float[Array, " n"]:
-        """π_new(a|s) / π_old(a|s), capped at e²⁰ so that it cannot overflow."""
-        log_ratio = new.log_prob(self.action) - self.old_log_prob
-        return jnp.exp(jnp.where(log_ratio < 20, log_ratio, 20))
+        """π_new(a|s) / π_old(a|s)."""
+        return probability_ratio(new.log_prob(self.action), self.old_log_prob)
 
 
 def make_batch(algorithm: Algorithm, agent: Agent, rollout: Rollout, key: PRNGKeyArray) -> Batch:
-    """Compute returns and advantages, and merge time and lane into one axis."""
+    """Compute returns and advantages, and merge time and lane into one axis.
+
+    In a rollout with no distribution, the agent's present policy counts as the old one.
+    """
     key, final_key = jax.random.split(key)
     if algorithm.returns == "monte-carlo":
         target = monte_carlo_returns(rollout.reward, rollout.done, algorithm.gamma)
@@ -67,7 +70,9 @@ def make_batch(algorithm: Algorithm, agent: Agent, rollout: Rollout, key: PRNGKe
         lambda array: array.reshape(-1, *array.shape[2:]),
         (rollout.action, rollout.distribution, target, rollout.valid),
     )
-    inputs, probes = agent.inputs(rollout.observation, rollout.action_mask), agent.probes(old, key)
+    inputs = agent.inputs(rollout.observation, rollout.action_mask)
+    old = agent.distribution(inputs) if old is None else old
+    probes = agent.probes(old, key)
     value, share = agent.state_value(inputs, probes), shares(valid)
     advantage = standardise(target - value, share) if algorithm.normalise_advantages else target - value
     return Batch(inputs, action, old, old.log_prob(action), target, value, advantage, probes, share)

@@ -19,6 +19,7 @@ from upswing.networks.agent import Agent
 
 Vector = Float[Array, " p"]
 Loss = Callable[[Agent, Batch], Scalar]
+Rate = Callable[[Agent, Batch], Array]
 
 
 @dataclass(frozen=True)
@@ -72,16 +73,24 @@ def descend(
     batch: Batch,
     key: PRNGKeyArray,
     stop: Callable[[Agent], Array] | None = None,
+    rate: Rate | None = None,
 ) -> tuple[Agent, AdamState, Scalar]:
-    """Minimise `loss` for the algorithm's `epochs`, or until `stop` is true after one. Also gives the steps taken."""
+    """Minimise `loss` for the algorithm's `epochs`, or until `stop` is true after one. Also gives the steps taken.
+
+    `rate` gives each parameter's learning rate on a minibatch. Where that is 0, Adam's moments stand still too.
+    """
     start, rebuild = part.flatten(agent)
 
     def step(state: tuple[Vector, AdamState], minibatch: Batch) -> tuple[tuple[Vector, AdamState], None]:
         vector, optimiser = state
         gradient = part.gradient(loss, rebuild(vector), minibatch)
-        return adam_step(
-            vector, gradient, optimiser, algorithm.learning_rate, algorithm.adam_epsilon, algorithm.max_grad_norm
-        ), None
+        limits = algorithm.adam_epsilon, algorithm.max_grad_norm
+        if rate is None:
+            return adam_step(vector, gradient, optimiser, algorithm.learning_rate, *limits), None
+        moving = (rates := rate(rebuild(vector), minibatch)) > 0
+        vector, moved = adam_step(vector, gradient * moving, optimiser, rates, *limits)
+        mean, square = jnp.where(moving, moved.mean, optimiser.mean), jnp.where(moving, moved.square, optimiser.square)
+        return (vector, AdamState(mean, square, moved.bias)), None
 
     def epoch(loop: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
         done, _, state = loop

@@ -1,14 +1,15 @@
-"""What PPO and Penalty PPO share: the choice of surrogate, β's rule and KL early stopping."""
+"""What PPO and Penalty PPO share: the choice of surrogate, the entropy terms, β's rule and KL early stopping."""
 
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, Scalar
+from jaxtyping import Array, PRNGKeyArray, Scalar, ScalarLike
 
 from upswing.algorithms.base import Metrics
 from upswing.algorithms.batch import Batch, mean_kl
+from upswing.algorithms.choices import Choices
 from upswing.algorithms.first_order import FirstOrder
 from upswing.core import references
 from upswing.core.errors import SettingError, nearest
@@ -25,6 +26,8 @@ SURROGATES: dict[str, Callable[..., Array]] = {
 }
 _ARGUMENTS = ("ratio", "advantage", "kl", "clip_range", "kl_weight")
 _KL_WEIGHT_BOUND = 2.0**20
+# Advantages are standardised, so one stiffness suits every env. It leaves a shortfall of a few hundredths of a nat.
+_ENTROPY_STIFFNESS = 5.0
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,13 @@ class Proximal(ProximalSettings, FirstOrder):
     def adaptive(self) -> tuple[str, ...]:
         return ("kl_weight",) if self.surrogate == "kl-adaptive" else ()
 
+    @property
+    def critic_passes(self) -> int:
+        return self.critic_epochs
+
+    def learning_rates(self, agent: Agent, batch: Batch) -> tuple[ScalarLike, ScalarLike] | None:
+        return None if self.critic_learning_rate is None else (self.learning_rate, self.critic_learning_rate)
+
     def validate(self) -> None:
         super().validate()
         for name in inspect.signature(self._surrogate()).parameters:
@@ -44,8 +54,8 @@ class Proximal(ProximalSettings, FirstOrder):
                 offered = ", ".join(_ARGUMENTS)
                 raise SettingError(f"A surrogate takes any of {offered}, but not '{name}'. {nearest(name, _ARGUMENTS)}")
 
-    def actor_loss(self, agent: Agent, batch: Batch, advantage: Float[Array, " n"]) -> tuple[Scalar, Metrics]:
-        """Minus the surrogate and the entropy bonus."""
+    def actor_loss(self, agent: Agent, batch: Batch | Choices, advantage: Array) -> tuple[Scalar, Metrics]:
+        """Minus the surrogate and the entropy bonus, plus the square of any shortfall from the target entropy."""
         new = agent.distribution(batch.inputs)
         ratio, surrogate = batch.ratio(new), self._surrogate()
         wanted = inspect.signature(surrogate).parameters
@@ -58,7 +68,11 @@ class Proximal(ProximalSettings, FirstOrder):
         }
         if "kl_weight" in wanted:
             metrics["kl_weight"] = self.kl_weight
-        return -batch.mean(objective + self.entropy_weight * new.entropy()), metrics
+        loss = -batch.mean(objective + self.entropy_weight * new.entropy())
+        if self.target_entropy is not None:
+            shortfall = jnp.maximum(batch.share @ new.entropy_shortfall(self.target_entropy), 0)
+            loss += _ENTROPY_STIFFNESS * jnp.sum(jnp.square(shortfall))
+        return loss, metrics
 
     def adapt(self, agent: Agent, batch: Batch, metrics: Metrics, key: PRNGKeyArray) -> dict[str, Scalar]:
         if self.surrogate != "kl-adaptive":

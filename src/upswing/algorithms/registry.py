@@ -5,13 +5,20 @@ from typing import Any
 
 from upswing.algorithms.base import Algorithm
 from upswing.algorithms.penalty_ppo import PenaltyPPO
+from upswing.algorithms.penalty_ppo_replay import PenaltyPPOReplay
 from upswing.algorithms.ppo import PPO
 from upswing.algorithms.trpo import TRPO
 from upswing.algorithms.vpg import VPG
 from upswing.core import references
 from upswing.core.errors import SettingError, nearest
 
-ALGORITHMS: dict[str, type[Algorithm]] = {"vpg": VPG, "trpo": TRPO, "ppo": PPO, "penalty-ppo": PenaltyPPO}
+ALGORITHMS: dict[str, type[Algorithm]] = {
+    "vpg": VPG,
+    "trpo": TRPO,
+    "ppo": PPO,
+    "penalty-ppo": PenaltyPPO,
+    "penalty-ppo-replay": PenaltyPPOReplay,
+}
 
 
 def find_algorithm(algo: Any) -> type[Algorithm]:

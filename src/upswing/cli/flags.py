@@ -30,10 +30,20 @@ def _inherits(group: type, name: str) -> bool:
     return any(name in inspect.get_annotations(base) for base in group.__mro__[1:])
 
 
-def show_default(setting: Setting) -> str:
-    if isinstance(setting.default, tuple | dict):
-        return ",".join(map(str, setting.default)) or "none"
-    return setting.default if isinstance(setting.default, str) else repr(setting.default).lower()
+def show_default(setting: Setting, form: str = "{}") -> str:
+    """The default, then that of each algorithm with another. `form` wraps each value."""
+    shown = [form.format(_show(setting.default))]
+    for algo, group in BUILT_IN.items():
+        own = settings_of(group).get(setting.name, setting)
+        if repr(own.default) != repr(setting.default):
+            shown.append(f"{form.format(_show(own.default))} in {algo}")
+    return "; ".join(shown)
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, tuple | dict):
+        return ",".join(map(str, value)) or "none"
+    return value if isinstance(value, str) else repr(value).lower()
 
 
 class Parser(argparse.ArgumentParser):

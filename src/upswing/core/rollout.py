@@ -25,6 +25,8 @@ class Rollout(NamedTuple):
     final_action_mask: Any = None
     initial_memory: Any = None
     """[lane, ...]: a recurrent policy's state before the first row."""
+    reward_scale: Any = None
+    """What `reward` has been divided by, once an algorithm gets it."""
 
     @property
     def done(self) -> Any:

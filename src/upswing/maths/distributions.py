@@ -11,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import betaln, digamma
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, ScalarLike
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+# A finite stand-in for −∞ keeps 0·log 0, and every gradient, at 0.
+_EXCLUDED = -1e9
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(32)
 
 
@@ -38,6 +40,12 @@ class Gaussian(eqx.Module):
         return jnp.sum(-0.5 * z * z - self.log_std - _LOG_ROOT_TWO_PI, axis=-1)
 
     def entropy(self) -> Array:
+        return jnp.sum(self._entropies(), axis=-1)
+
+    def entropy_shortfall(self, level: ScalarLike) -> Array:
+        return jnp.log(2 * level) - self._entropies()
+
+    def _entropies(self) -> Array:
         """Exact for a normal; tanh adds E[log(1 − tanh² u)], taken by Gauss–Hermite quadrature."""
         entropy = self.log_std + _LOG_ROOT_TWO_PI + 0.5
         if any(self.squashed):
@@ -45,7 +53,7 @@ class Gaussian(eqx.Module):
             log_slope = 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))
             expected = log_slope @ (_NODE_WEIGHTS / _NODE_WEIGHTS.sum()).astype(np.float32)
             entropy += jnp.where(np.array(self.squashed), expected, 0)
-        return jnp.sum(entropy, axis=-1)
+        return entropy
 
     def kl(self, other: "Gaussian") -> Array:
         """KL(self‖other). expm1 keeps it accurate when the two are close."""
@@ -89,15 +97,18 @@ class Beta(eqx.Module):
         return jnp.sum(kernel - _log_beta(self.alpha, self.beta), axis=-1)
 
     def entropy(self) -> Array:
-        return self._cross_entropy(self)
+        return jnp.sum(self._cross_entropies(self), axis=-1)
+
+    def entropy_shortfall(self, level: ScalarLike) -> Array:
+        return jnp.log(level) - self._cross_entropies(self)
 
     def kl(self, other: "Beta") -> Array:
-        return self._cross_entropy(other) - self.entropy()
+        return jnp.sum(self._cross_entropies(other), axis=-1) - self.entropy()
 
-    def _cross_entropy(self, other: "Beta") -> Array:
+    def _cross_entropies(self, other: "Beta") -> Array:
         total = digamma(self.alpha + self.beta)
         kernel = (other.alpha - 1) * (digamma(self.alpha) - total) + (other.beta - 1) * (digamma(self.beta) - total)
-        return jnp.sum(_log_beta(other.alpha, other.beta) - kernel, axis=-1)
+        return _log_beta(other.alpha, other.beta) - kernel
 
 
 class Categorical(eqx.Module):
@@ -107,8 +118,7 @@ class Categorical(eqx.Module):
 
     @classmethod
     def from_logits(cls, logits: Array, allowed: Any = None) -> "Categorical":
-        # A finite stand-in for −∞ keeps 0·log 0, and every gradient, at 0.
-        return cls(jax.nn.log_softmax(logits if allowed is None else jnp.where(allowed, logits, -1e9)))
+        return cls(jax.nn.log_softmax(logits if allowed is None else jnp.where(allowed, logits, _EXCLUDED)))
 
     def sample(self, noise: Array) -> Int[Array, "*batch k"]:
         return jnp.argmax(self.log_probs + noise, axis=-1).astype(jnp.int32)
@@ -122,6 +132,10 @@ class Categorical(eqx.Module):
 
     def entropy(self) -> Array:
         return -jnp.sum(jnp.exp(self.log_probs) * self.log_probs, axis=(-2, -1))
+
+    def entropy_shortfall(self, level: ScalarLike) -> Array:
+        legal = jnp.sum(self.log_probs > _EXCLUDED / 2, axis=-1)
+        return level * jnp.log(legal) + jnp.sum(jnp.exp(self.log_probs) * self.log_probs, axis=-1)
 
     def kl(self, other: "Categorical") -> Array:
         return jnp.sum(jnp.exp(self.log_probs) * (self.log_probs - other.log_probs), axis=(-2, -1))
@@ -146,6 +160,14 @@ class Joint(NamedTuple):
 
     def entropy(self) -> Array:
         return _total([part.entropy() for part in self.parts])
+
+    def entropy_shortfall(self, level: ScalarLike) -> Float[Array, "*batch elements"]:
+        """For each element of the action, the entropy that `level` stands for less its own.
+
+        A number's level is the share of its range that a uniform distribution of that entropy would cover.
+        A choice's is its entropy over that of a uniform choice among the legal options.
+        """
+        return jnp.concatenate([part.entropy_shortfall(level) for part in self.parts], axis=-1)
 
     def kl(self, other: "Joint") -> Array:
         """The exact KL(self‖other)."""

@@ -24,6 +24,12 @@ def tanh(x: Array) -> Array:
 tanh.defjvps(lambda tangent, y, x: tangent * (1 - y * y))
 
 
+def normalised_relu(x: Float[Array, "n width"]) -> Float[Array, "n width"]:
+    """ReLU of each row over its root mean square (Zhang and Sennrich 2019)."""
+    mean_square = jnp.square(x) @ jnp.full(x.shape[1], 1 / x.shape[1], x.dtype)
+    return jax.nn.relu(x) * jax.lax.rsqrt(mean_square + 1e-6)[:, None]
+
+
 def _affine(
     x: Float[Array, "n inputs"], weight: Float[Array, "inputs outputs"], bias: Float[Array, " outputs"]
 ) -> Float[Array, "n outputs"]:

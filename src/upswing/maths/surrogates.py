@@ -6,6 +6,12 @@ from jaxtyping import Array, Float, Scalar, ScalarLike
 PerSample = Float[Array, " n"]
 
 
+def probability_ratio(log_prob: PerSample, old_log_prob: PerSample) -> PerSample:
+    """Capped at e²⁰, so that it cannot overflow."""
+    log_ratio = log_prob - old_log_prob
+    return jnp.exp(jnp.where(log_ratio < 20, log_ratio, 20))
+
+
 def plain_surrogate(ratio: PerSample, advantage: PerSample) -> PerSample:
     """r·A, with nothing to hold the policy near the old one."""
     return ratio * advantage

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -67,6 +68,19 @@ class Agent(eqx.Module):
     def prediction(self, inputs: Inputs, action: RawAction) -> Float[Array, " n"]:
         """What is fitted to the return: V(s), or Q(s, a) for a Q critic."""
         return self.critic.prediction(self._reading(inputs), self.policy.describe(action))
+
+    def action_values(self, inputs: Inputs, actions: RawAction | None) -> Float[Array, "k n"]:
+        """Q(s, a) of k actions in each state, or with no `actions` of every option of a Discrete space."""
+        return self.critic.action_values(self._reading(inputs), actions and jax.vmap(self.policy.describe)(actions))
+
+    def squared_slope(self, inputs: Inputs, action: RawAction) -> Float[Array, " n"]:
+        """‖∇ prediction‖², with respect to the state's features and the continuous part of the action."""
+
+        def total(point: tuple[Array, RawAction]) -> Array:
+            return self.prediction(inputs._replace(features=point[0], hidden=None, reading=None), point[1]).sum()
+
+        slopes = jax.tree.leaves(eqx.filter_grad(total)((inputs.features, action)))
+        return jnp.sum(jnp.square(jnp.concatenate(slopes, axis=1)), axis=1)
 
     @property
     def encoders(self) -> tuple[Any, Any]:

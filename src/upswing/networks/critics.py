@@ -27,6 +27,8 @@ class CriticDesign(NamedTuple):
     action_values: bool = False
     samples: int = 1
     shared_trunk: bool = False
+    normalised_sizes: tuple[int, ...] | None = None
+    """The widths of normalised layers of its own, in place of layers like the actor's."""
 
 
 class ValueCritic(eqx.Module):
@@ -42,7 +44,7 @@ class ValueCritic(eqx.Module):
         return self.output(self.body(states))
 
     def prediction(self, reading: Reading, action: Array) -> Values:
-        return reading[:, 0]
+        return self.state_value(reading, None)
 
     def state_value(self, reading: Reading, probes: None) -> Values:
         return reading[:, 0]
@@ -69,6 +71,9 @@ class ExactQCritic(eqx.Module):
     def state_value(self, reading: Reading, probes: Float[Array, "n actions"]) -> Values:
         return reading[:, 0] + jnp.sum(probes * reading[:, 1:], axis=1)
 
+    def action_values(self, reading: Reading, actions: None) -> Float[Array, "actions n"]:
+        return (reading[:, :1] + reading[:, 1:]).T
+
 
 class SampledQCritic(eqx.Module):
     """Q(s, a) for any action space, with V̂ the mean over N actions of the old policy."""
@@ -92,6 +97,10 @@ class SampledQCritic(eqx.Module):
         values = self.prediction(jnp.repeat(reading, samples, axis=0), probes.reshape(-1, size))
         return jnp.mean(values.reshape(count, samples), axis=1)
 
+    def action_values(self, reading: Reading, actions: Float[Array, "k n described"]) -> Float[Array, "k n"]:
+        values = self.prediction(jnp.tile(reading, (len(actions), 1)), actions.reshape(-1, actions.shape[2]))
+        return values.reshape(actions.shape[:2])
+
 
 Critic = Any
 """One of the three critics above."""
@@ -102,12 +111,15 @@ def create_critic(policy: Policy, privileged_size: int, design: CriticDesign, bu
     exact = design.action_values and isinstance(first, ChoiceHead) and len(first.choices) == 1
     sampled = design.action_values and not exact
     extra = privileged_size + (sum(head.described_size for head in policy.heads) if sampled else 0)
-    if design.shared_trunk:
+    width = policy.actor.body.width if design.shared_trunk else policy.encoder.size
+    body: Body
+    if design.normalised_sizes is not None:
+        body = builder.normalised_mlp(width + extra, design.normalised_sizes)
+    elif design.shared_trunk:
         # Inputs that join after the trunk need a hidden layer of their own to interact with the state.
-        width = policy.actor.body.width
-        body: Body = builder.mlp(width + extra, [width] if extra else [])
+        body = builder.mlp(width + extra, [width] if extra else [])
     else:
-        body = builder.body(policy.encoder.size + extra)
+        body = builder.body(width + extra)
     output = builder.dense(body.width, 1 + first.outputs if exact else 1, gain=0)
     if sampled:
         return SampledQCritic(body, output, design.samples)

@@ -18,6 +18,7 @@ from upswing.networks.encoder import one_hot
 
 # Above the finite logit of an excluded option, which would otherwise win when raw inputs drive every output down.
 _LEAST_LOGIT = -1e8
+_FLAT_TANH = 2.0
 
 
 class BoxHead:
@@ -64,6 +65,16 @@ class BoxHead:
         return jnp.clip(
             self._squash(raw), (self.low - self.offset) / self.scale, (self.high - self.offset) / self.scale
         )
+
+    def overshoot(self, distribution: Gaussian | Beta) -> Array:
+        """The squared distance by which the mean lies where samples are all clipped, or squashed, to one action."""
+        mean = distribution.mode()
+        if self.family == "beta":
+            return jnp.zeros_like(mean[:, 0])
+        inside = self.describe(mean)
+        if self.family == "squashed":
+            inside = jnp.where(self.bounded, jnp.clip(mean, -_FLAT_TANH, _FLAT_TANH), inside)
+        return jnp.sum(jnp.square(mean - inside), axis=1)
 
     def to_env(self, raw: Array) -> Arrays:
         flat = jnp.clip(self.offset + self.scale * self._squash(raw), self.low, self.high)

@@ -1,7 +1,7 @@
 """Layers over a batch. They start from NumPy's random numbers, so that building one compiles nothing."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import equinox as eqx
@@ -12,10 +12,15 @@ from jaxtyping import Array, Float
 
 from upswing.core import references
 from upswing.core.errors import SettingError, describe_exception
-from upswing.maths.kernels import affine, tanh
+from upswing.maths.kernels import affine, normalised_relu, tanh
 from upswing.settings.run import NetworkSettings
 
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": tanh, "relu": jax.nn.relu, "silu": jax.nn.silu}
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "tanh": tanh,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "normalised-relu": normalised_relu,
+}
 
 
 class Dense(eqx.Module):
@@ -93,6 +98,11 @@ class Builder:
         sizes = [inputs, *hidden_sizes]
         layers = tuple(self.dense(sizes[i], sizes[i + 1], np.sqrt(2)) for i in range(len(hidden_sizes)))
         return MLP(layers, self.settings.activation, sizes[-1])
+
+    def normalised_mlp(self, inputs: int, hidden_sizes: Sequence[int]) -> MLP:
+        """Its outputs are bounded however far an input is from the data. Random biases let it tell an input's size."""
+        layers = Builder(replace(self.settings, weight_init="uniform"), self.rng).mlp(inputs, hidden_sizes)
+        return replace(layers, activation="normalised-relu")
 
     def body(self, inputs: int) -> Body:
         if self.settings.network is None:

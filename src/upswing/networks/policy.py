@@ -105,6 +105,10 @@ class Policy(eqx.Module):
     def describe(self, action: RawAction) -> Float[Array, "n described"]:
         return jnp.concatenate([head.describe(raw) for head, raw in zip(self.heads, action, strict=True)], axis=1)
 
+    def overshoot(self, distribution: Joint) -> Float[Array, " n"] | float:
+        head = self.heads[0]
+        return head.overshoot(distribution.parts[0]) if isinstance(head, BoxHead) else 0.0
+
     def to_env(self, action: RawAction) -> Arrays:
         parts = [head.to_env(raw) for head, raw in zip(self.heads, action, strict=True)]
         return {name: array for part in parts for name, array in part.items()}

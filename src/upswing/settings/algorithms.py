@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from upswing.settings.fields import Code, setting
+from upswing.settings.fields import Code, inherited, setting
 from upswing.settings.schedule import Schedule
 
 DEFAULT_ALGORITHM = "penalty-ppo"
-
-_SHARED_TRUNK = "The critic reads the actor's hidden layers. Left out: on for penalty-ppo, and off for ppo."
 
 
 @dataclass(frozen=True)
@@ -35,14 +33,19 @@ class AlgorithmSettings:
 
 @dataclass(frozen=True)
 class ProximalSettings(AlgorithmSettings):
-    """ppo and penalty-ppo"""
+    """ppo, penalty-ppo and penalty-ppo-replay"""
 
     surrogate: Code = setting("clip", "clip, kl-adaptive, kl-fixed, none, or your own function.")
     clip_range: float = setting(0.2, "The clipped surrogate's ε.", at_least=0)
     kl_weight: float = setting(1.0, "β, the KL penalty's weight; kl-adaptive starts from it.", at_least=0)
     adaptive_kl_target: float = setting(0.01, "The KL that kl-adaptive steers towards.", above=0)
     target_kl: float | None = setting(None, "End an update after the epoch in which the KL passes this.", above=0)
-    shared_trunk: bool = setting(False, _SHARED_TRUNK)
+    shared_trunk: bool = setting(False, "The critic reads the actor's hidden layers.")
+    target_entropy: float | None = setting(
+        None, "Hold each action's entropy at or above this level, where 1 is a uniform policy's.", above=0, at_most=1
+    )
+    critic_learning_rate: float | None = setting(None, "The critic's own step size. Left out: the actor's.", at_least=0)
+    critic_epochs: int = setting(0, "Passes for the critic alone, before the joint ones.", at_least=0, at_most=10**6)
 
 
 @dataclass(frozen=True)
@@ -53,20 +56,53 @@ class PPOSettings(ProximalSettings):
 
 
 @dataclass(frozen=True)
-class PenaltyPPOSettings(ProximalSettings):
-    """penalty-ppo"""
+class PenaltySettings(ProximalSettings):
+    """penalty-ppo and penalty-ppo-replay"""
 
-    shared_trunk: bool = setting(True, _SHARED_TRUNK)
-    critic: Literal["q", "v"] = setting("q", "q learns Q(s, a) and averages it into V̂; v learns V(s).")
     value_samples: int = setting(2, "N, the actions averaged into V̂. A Discrete space is summed exactly.", at_least=1)
-    live_advantage: bool = setting(True, "Take the baseline from the critic as it is at each gradient step.")
-    baseline_gradient: bool = setting(True, "The literal objective: a live advantage also moves the critic.")
     penalty_weight: float = setting(0.5, "λ, the weight of the critic's squared error, or its first value.", above=0)
     penalty_rule: Literal["gradients", "losses", "fixed"] = setting(
         "gradients", "What λ keeps in balance: the two gradient norms, the two losses, or nothing."
     )
     min_penalty_weight: float = setting(0.1, "The least λ that a rule may choose.", above=0)
     max_penalty_weight: float = setting(1e3, "The greatest λ that a rule may choose.", above=0)
+    freeze_actor_above: float | None = setting(None, "Hold the actor still while td_error is above this.", above=0)
+    freeze_actor_below: float | None = setting(None, "Hold the actor still while td_error is below this.", above=0)
+    freeze_critic_above: float | None = setting(None, "Hold the critic still while td_error is above this.", above=0)
+    freeze_critic_below: float | None = setting(None, "Hold the critic still while td_error is below this.", above=0)
+    gradient_penalty: float | None = setting(None, "The weight of Q's squared slope in the critic's loss.", at_least=0)
+
+
+@dataclass(frozen=True)
+class PenaltyPPOSettings(PenaltySettings):
+    """penalty-ppo"""
+
+    shared_trunk: bool = inherited(PenaltySettings, "shared_trunk", True)
+    critic: Literal["q", "v"] = setting("q", "q learns Q(s, a) and averages it into V̂; v learns V(s).")
+    live_advantage: bool = setting(True, "Take the baseline from the critic as it is at each gradient step.")
+    baseline_gradient: bool = setting(True, "The literal objective: a live advantage also moves the critic.")
+
+
+@dataclass(frozen=True)
+class ReplaySettings(PenaltySettings):
+    """penalty-ppo-replay"""
+
+    rollout_steps: int = inherited(PenaltySettings, "rollout_steps", 32)
+    gae_lambda: float = inherited(PenaltySettings, "gae_lambda", 0.7)
+    focus: bool = inherited(PenaltySettings, "focus", False)
+    learning_rate: float = inherited(PenaltySettings, "learning_rate", Schedule("linear:1e-3:1e-4"))
+    epochs: int = inherited(PenaltySettings, "epochs", 1)
+    minibatch_size: int = inherited(PenaltySettings, "minibatch_size", 256)
+    max_grad_norm: float | None = inherited(PenaltySettings, "max_grad_norm", None)
+    adam_epsilon: float = inherited(PenaltySettings, "adam_epsilon", 1e-8)
+    target_entropy: float | None = inherited(PenaltySettings, "target_entropy", Schedule("linear:0.9:0.3"))
+    value_samples: int = inherited(PenaltySettings, "value_samples", 1)
+    penalty_rule: Literal["gradients", "losses", "fixed"] = inherited(PenaltySettings, "penalty_rule", "fixed")
+    update_ratio: int = setting(32, "Samples replayed for each new one: more CPU, for fewer env steps.", at_least=1)
+    buffer_size: int = setting(200_000, "The newest samples that are kept, rounded up to whole rollouts.", at_least=1)
+    recency: float = setting(1.0, "How much replay favours new samples; 0 draws all alike.", at_least=0)
+    actor_samples: int = setting(4, "Actions compared in each state. A Discrete space is summed exactly.", at_least=2)
+    critic_sizes: tuple[int, ...] = setting((128, 128), "Widths of the critic's hidden layers.", at_least=1)
 
 
 @dataclass(frozen=True)
@@ -94,4 +130,5 @@ BUILT_IN: dict[str, type[AlgorithmSettings]] = {
     "trpo": TRPOSettings,
     "ppo": PPOSettings,
     "penalty-ppo": PenaltyPPOSettings,
+    "penalty-ppo-replay": ReplaySettings,
 }

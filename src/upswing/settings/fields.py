@@ -30,6 +30,12 @@ def setting(
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def inherited(group: type, name: str, default: Any) -> Any:
+    """A base class's setting, with another default."""
+    (field,) = (field for field in dataclasses.fields(group) if field.name == name)
+    return dataclasses.field(default=default, metadata=field.metadata)
+
+
 @dataclasses.dataclass(frozen=True)
 class Setting:
     name: str

@@ -61,7 +61,10 @@ def learn(
         rewards, local_scale = rewards.observe(rollout.reward, rollout.done, rollout.valid, algorithm.gamma)
         unit = reward_unit(local_scale, rewards.scale) if algorithm.focus else unit
         metrics = {"reward_scale": rewards.scale * unit}
-        rollout = rollout._replace(reward=rollout.reward / metrics["reward_scale"])
+        if algorithm.replay:
+            agent = scale_values(agent, jnp.where(state.rewards.moments.seen, state.rewards.scale / rewards.scale, 1))
+    scale = jnp.float32(metrics.get("reward_scale", 1))
+    rollout = rollout._replace(reward=rollout.reward / scale, reward_scale=scale)
     weight = rollout.valid.reshape(-1).astype(jnp.float32)
     observed = [encoder and encoder.observe(rollout.observation, weight) for encoder in agent.encoders]
     # The normaliser stays as it was in the rollout. But the first had seen nothing, and a policy whose output layer is

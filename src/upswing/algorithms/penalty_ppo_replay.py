@@ -1,0 +1,65 @@
+"""Penalty PPO with replay: the critic learns from old samples, and the actor from actions that it never took."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import PRNGKeyArray, Scalar
+
+from upswing.algorithms.base import Metrics, Replay
+from upswing.algorithms.batch import Batch, make_batch
+from upswing.algorithms.choices import Choices, draw_choices
+from upswing.algorithms.first_order import FirstOrderState
+from upswing.algorithms.penalised import Penalised
+from upswing.algorithms.replay_buffer import ReplayBuffer
+from upswing.core.errors import SettingError
+from upswing.core.rollout import Rollout
+from upswing.networks.agent import Agent
+from upswing.networks.critics import CriticDesign
+from upswing.settings.algorithms import ReplaySettings
+
+_STRETCH = 16
+
+
+class ReplayState(NamedTuple):
+    descent: FirstOrderState
+    buffer: ReplayBuffer
+
+
+@dataclass(frozen=True)
+class PenaltyPPOReplay(ReplaySettings, Penalised):
+    @property
+    def critic_design(self) -> CriticDesign:
+        return CriticDesign(True, self.value_samples, self.shared_trunk, self.critic_sizes)
+
+    @property
+    def replay(self) -> Replay:
+        return Replay(self.buffer_size, self.update_ratio * self.num_envs * self.rollout_steps)
+
+    def validate(self) -> None:
+        super().validate()
+        if self.returns != "gae":
+            raise SettingError("penalty-ppo-replay replays parts of episodes, so its returns must be gae.")
+
+    def prepare(self, agent: Agent, rollout: Rollout, key: PRNGKeyArray) -> Batch:
+        batch_key, choice_key = jax.random.split(key)
+        batch = make_batch(self, agent, rollout, batch_key)
+        return batch._replace(extra=draw_choices(agent, batch, self.actor_samples, choice_key))
+
+    def actor_term(self, agent: Agent, batch: Batch) -> tuple[Scalar, Metrics]:
+        """The surrogate over every choice. A mean far past a bound would get no gradient, so it is drawn back."""
+        choices = Choices.of(batch, batch.extra)
+        loss, metrics = self.actor_loss(agent, choices, choices.advantage(agent, self.normalise_advantages))
+        return loss + batch.mean(agent.policy.overshoot(agent.distribution(batch.inputs))), metrics
+
+    def init(self, agent: Agent, example: Rollout) -> Any:
+        return ReplayState(super().init(agent, example), ReplayBuffer.empty(example, self.buffer_size))
+
+    def update(self, agent: Agent, state: Any, rollout: Rollout, key: PRNGKeyArray) -> tuple[Agent, Any, Metrics]:
+        draw_key, replayed_key, fresh_key, *keys = jax.random.split(key, 5)
+        buffer = state.buffer.add(rollout)
+        drawn = buffer.draw(draw_key, _STRETCH, -(-rollout.reward.size * self.update_ratio // _STRETCH), self.recency)
+        drawn = drawn._replace(reward=drawn.reward / rollout.reward_scale)
+        replayed, fresh = self.prepare(agent, drawn, replayed_key), self.prepare(agent, rollout, fresh_key)
+        agent, descent, metrics = self.fit(agent, state.descent, replayed, fresh, *keys)
+        return agent, ReplayState(descent, buffer), metrics
