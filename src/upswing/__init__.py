@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from upswing.collect.scoring import Evaluation
     from upswing.core.errors import UpswingError
     from upswing.networks.policy import Policy
+    from upswing.networks.team import Team
     from upswing.storage.onnx_file import export_onnx
     from upswing.storage.policy_file import load_policy, save_policy
     from upswing.studies.study import study
@@ -25,6 +26,7 @@ __all__ = [
     "Report",
     "Run",
     "SeedResult",
+    "Team",
     "Tuning",
     "Update",
     "UpswingError",
@@ -49,6 +51,7 @@ _MODULES = {
     "Report": "analysis.report",
     "Run": "training.run",
     "SeedResult": "training.seed_result",
+    "Team": "networks.team",
     "Tuning": "studies.tune",
     "Update": "training.run",
     "UpswingError": "core.errors",

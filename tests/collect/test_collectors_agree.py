@@ -22,7 +22,7 @@ def collect(env, policy, count=1, **settings):
     """`count` rollouts of 12 steps in 2 envs."""
     source = source_of(env, **settings)
     if source.kind == "compiled":
-        collector = CompiledCollector(source, 2, 12, Clock())
+        collector = CompiledCollector(source, policy, 2, 12, Clock())
     else:
         collector = HostCollector(source, policy, 2, 12, Clock())
     with contextlib.closing(collector):

@@ -50,7 +50,10 @@ def test_hidden_sizes_however_they_are_written(sizes):
         ({"steps": 0}, "at least 1"),
         ({"steps": 1.5}, "integer"),
         ({"steps": True}, "number"),
-        ({"algo": "trpo", "clip_range": 0.1}, "clip_range is a setting of ppo and penalty-ppo, not of trpo"),
+        (
+            {"algo": "trpo", "clip_range": 0.1},
+            "clip_range is a setting of ppo, penalty-ppo, penalty-ppo-replay, not of trpo",
+        ),
         ({"min_penalty_weight": 2, "max_penalty_weight": 1}, "at most max_penalty_weight"),
         ({"surrogate": lambda ratio, advantages: ratio}, "Did you mean 'advantage'"),
         ({"algo": "missing.py:Mine"}, "no file"),

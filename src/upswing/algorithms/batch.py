@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 
 from upswing.algorithms.base import Algorithm, Metrics
+from upswing.algorithms.rows import as_rows
 from upswing.core.rollout import Rollout
 from upswing.maths.distributions import Joint, RawAction
 from upswing.maths.returns import lambda_returns, monte_carlo_returns
@@ -56,7 +57,7 @@ def make_batch(algorithm: Algorithm, agent: Agent, rollout: Rollout, key: PRNGKe
     if algorithm.returns == "monte-carlo":
         target = monte_carlo_returns(rollout.reward, rollout.done, algorithm.gamma)
     else:
-        final = agent.inputs(rollout.final_observation, rollout.final_action_mask)
+        final = agent.inputs(rollout.final_observation)
         next_value = agent.state_value(final, agent.probes(agent.distribution(final), final_key))
         target = lambda_returns(
             rollout.reward,
@@ -66,16 +67,14 @@ def make_batch(algorithm: Algorithm, agent: Agent, rollout: Rollout, key: PRNGKe
             algorithm.gamma,
             algorithm.gae_lambda,
         )
-    action, old, target, valid = jax.tree.map(
-        lambda array: array.reshape(-1, *array.shape[2:]),
-        (rollout.action, rollout.distribution, target, rollout.valid),
-    )
-    inputs = agent.inputs(rollout.observation, rollout.action_mask)
+    rows = rollout.observation, rollout.action, rollout.distribution, target
+    (observation, action, old, target), valid, runs = as_rows(agent, rollout, rows)
+    inputs = agent.inputs(observation)
     old = agent.distribution(inputs) if old is None else old
     probes = agent.probes(old, key)
     value, share = agent.state_value(inputs, probes), shares(valid)
     advantage = standardise(target - value, share) if algorithm.normalise_advantages else target - value
-    return Batch(inputs, action, old, old.log_prob(action), target, value, advantage, probes, share)
+    return Batch(inputs._replace(runs=runs), action, old, old.log_prob(action), target, value, advantage, probes, share)
 
 
 def critic_loss(agent: Agent, batch: Batch) -> Scalar:

@@ -16,12 +16,13 @@ from upswing.networks.critics import ExactQCritic
 PerChoice = Float[Array, "k n"]
 
 
-def draw_choices(agent: Agent, batch: Batch, count: int, key: PRNGKeyArray) -> RawAction | None:
-    """`count` actions of the old policy for each state, as [n, count]. None where all actions can be listed."""
+def draw_choices(agent: Agent, batch: Batch, count: int, key: PRNGKeyArray) -> list[RawAction] | None:
+    """`count` actions of the old policy for each state. None where all the actions can be listed."""
     if isinstance(agent.critic, ExactQCritic):
         return None
     noise = agent.policy.noise(key, (count, len(batch.share)), antithetic=True)
-    return jax.vmap(batch.old.sample, out_axes=1)(noise)
+    # A list, because shuffling one array of three axes takes several times as long.
+    return [batch.old.sample(tuple(part[index] for part in noise)) for index in range(count)]
 
 
 class Choices(NamedTuple):
@@ -34,10 +35,10 @@ class Choices(NamedTuple):
     weight: PerChoice
 
     @classmethod
-    def of(cls, batch: Batch, drawn: RawAction | None) -> "Choices":
+    def of(cls, batch: Batch, drawn: list[RawAction] | None) -> "Choices":
         if drawn is None:
             return cls(batch.inputs, batch.old, batch.share, None, jnp.exp(_log_probs(batch.old, None)))
-        actions, count = tuple(part.swapaxes(0, 1) for part in drawn), drawn[0].shape[1]
+        actions, count = tuple(map(jnp.stack, zip(*drawn, strict=True))), len(drawn)
         return cls(batch.inputs, batch.old, batch.share, actions, jnp.full((count, len(batch.share)), 1 / count))
 
     def mean(self, values: PerChoice) -> Scalar:

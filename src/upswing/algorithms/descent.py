@@ -49,17 +49,23 @@ CRITIC = Part(lambda agent: agent.critic)
 BOTH = Part(lambda agent: (agent.policy.actor, agent.critic))
 
 
+def _span(batch: Batch) -> int:
+    """How many consecutive rows must stay together."""
+    return batch.inputs.runs.span if batch.inputs.runs else 1
+
+
 def minibatch_count(batch: Batch, largest: int) -> int:
-    return -(-len(batch.share) // largest)
+    return -(-len(batch.share) // _span(batch) // max(largest // _span(batch), 1))
 
 
 def minibatches(batch: Batch, largest: int, key: PRNGKeyArray) -> Batch:
     """The batch shuffled into [count, size]. An uneven batch is spread evenly, with filler to square it."""
-    samples, count = len(batch.share), minibatch_count(batch, largest)
+    samples, span, count = len(batch.share), _span(batch), minibatch_count(batch, largest)
     if count == 1:
         return jax.tree.map(lambda array: array[None], batch)
-    grid = shuffled_grid(key, count, -(-samples // count))
-    rows = jnp.minimum(grid, samples - 1)
+    runs = shuffled_grid(key, count, -(-samples // span // count))
+    grid = (span * runs[..., None] + jnp.arange(span)).reshape(count, -1)
+    rows = jnp.where(grid < samples, grid, grid % span)
     shuffled = jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), batch)
     return shuffled._replace(share=shares(jnp.where(grid < samples, shuffled.share, 0)))
 

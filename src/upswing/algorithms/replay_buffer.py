@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray, ScalarLike
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, ScalarLike
 
 from upswing.core.rollout import Rollout
 
@@ -27,18 +27,24 @@ class ReplayBuffer(NamedTuple):
         steps, length = len(rollout.reward), len(self.rows.reward)
         # No return may run on past a rollout's end: what follows is the oldest row, or a resumed run's new episode.
         new = _kept(rollout)._replace(
-            reward=rollout.reward * rollout.reward_scale, truncated=rollout.truncated.at[-1].set(True)
+            reward=(rollout.reward - _bonus(rollout)) * rollout.reward_scale,
+            truncated=rollout.truncated.at[-1].set(True),
         )
         rows = jax.tree.map(lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, self.next, 0), self.rows, new)
         return ReplayBuffer(rows, jnp.minimum(self.filled + steps, length), (self.next + steps) % length)
 
-    def draw(self, key: PRNGKeyArray, steps: int, count: int, recency: ScalarLike) -> Rollout:
+    def draw(self, key: PRNGKeyArray, steps: int, count: int, recency: ScalarLike, reward_scale: ScalarLike) -> Rollout:
         """`count` stretches as the lanes of a rollout. Each ends u^(1 + recency) of the way back, for a uniform u."""
         age_key, lane_key = jax.random.split(key)
         age = (self.filled * jax.random.uniform(age_key, (count,), jnp.float32) ** (1 + recency)).astype(jnp.int32)
         time = (self.next - age + jnp.arange(-steps, 0)[:, None]) % self.filled
         lane = jax.random.randint(lane_key, (count,), 0, self.rows.reward.shape[1])
-        return jax.tree.map(lambda array: array.at[time, lane].get(mode="promise_in_bounds"), self.rows)
+        drawn = jax.tree.map(lambda array: array.at[time, lane].get(mode="promise_in_bounds"), self.rows)
+        return drawn._replace(reward=drawn.reward / reward_scale + _bonus(drawn), reward_scale=reward_scale)
+
+
+def _bonus(rollout: Rollout) -> ArrayLike:
+    return 0 if rollout.bonus is None else rollout.bonus
 
 
 def _kept(rollout: Rollout) -> Rollout:

@@ -1,5 +1,6 @@
 """Write a policy as one ONNX file."""
 
+from pathlib import Path
 from typing import Any
 
 import upswing
@@ -12,11 +13,12 @@ def declare(parser: Parser) -> None:
 
 
 def run(options: dict[str, Any]) -> None:
-    from upswing.storage.onnx_file import ports
+    from upswing.storage.onnx_file import onnx_files, ports
 
     policy = upswing.load_policy(options["policy"], allow_code=options.get("allow_code", False))
     upswing.export_onnx(policy, options["onnx"])
-    print(options["onnx"])
-    for side, leaves in zip(("input", "output"), ports(policy), strict=True):
-        for name, leaf in leaves.items():
-            print(f"{side:<8}{name}: {leaf.dtype}[{', '.join(map(str, ('batch', *leaf.shape)))}]")
+    for file, own in onnx_files(policy, Path(options["onnx"])).items():
+        print(file)
+        for side, leaves in zip(("input", "output"), ports(own), strict=True):
+            for name, leaf in leaves.items():
+                print(f"{side:<8}{name}: {leaf.dtype}[{', '.join(map(str, ('batch', *leaf.shape)))}]")

@@ -33,6 +33,7 @@ def _inherits(group: type, name: str) -> bool:
 def show_default(setting: Setting, form: str = "{}") -> str:
     """The default, then that of each algorithm with another. `form` wraps each value."""
     shown = [form.format(_show(setting.default))]
+    group: type
     for algo, group in BUILT_IN.items():
         own = settings_of(group).get(setting.name, setting)
         if repr(own.default) != repr(setting.default):
@@ -89,7 +90,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--seed", metavar="S", help="Chooses the episodes. (default: 0)")
         self.add_argument("--sample", action="store_true", help="Draw actions, in place of the deterministic ones.")
         self.add_argument("--max-steps", metavar="N", help=f"Cut an episode that does not end here. (default: {cap})")
-        self.add_env_settings("env_kwargs", "max_episode_steps")
+        self.add_env_settings("env_kwargs", "max_episode_steps", "opponent")
 
     def read(self, words: list[str]) -> dict[str, Any]:
         known = {flag for action in self._actions for flag in action.option_strings}

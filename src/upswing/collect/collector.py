@@ -1,23 +1,21 @@
-"""What the two collectors have in common."""
+"""What the collectors have in common."""
 
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from upswing.core.rollout import Rollout
-from upswing.networks.policy import Policy
-
 
 class CollectorState(NamedTuple):
     arrays: Any
-    """The compiled envs' whole state, or the host envs' next observations."""
+    """The compiled envs' whole state, or the host envs' next views."""
     saved_envs: list[str] | None = None
     """Each host env's own state, if it offers one."""
 
 
 class Collected(NamedTuple):
     state: CollectorState
-    rollout: Rollout
+    rollout: Any
+    """A `Rollout` or, with several agents, one for each group."""
     info: dict[str, float]
 
 
@@ -28,8 +26,10 @@ class Collector(Protocol):
     def restore(self, state: CollectorState) -> bool:
         """After `start`, put the envs back as they were. False if they cannot be."""
 
-    def collect(self, policy: Policy, state: CollectorState, key: np.ndarray, step: int) -> Collected:
-        """One rollout. `step` is the run's step count so far, for messages."""
+    def collect(
+        self, policy: Any, state: CollectorState, key: np.ndarray, step: int, correlation: Any = None
+    ) -> Collected:
+        """One rollout. `step` is the run's step count so far, for messages. `correlation` is the noise's."""
 
     def close(self) -> None: ...
 

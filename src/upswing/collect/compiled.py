@@ -11,25 +11,32 @@ from upswing.collect.collector import Collected, CollectorState, at_step
 from upswing.core.clock import Clock
 from upswing.core.programs import Program, as_key
 from upswing.core.rollout import Rollout
+from upswing.core.spaces import MASK
 from upswing.envs.contract import Fault, InfoTotals, find_fault
 from upswing.envs.jax_env import CompiledEnv, EnvState
+from upswing.envs.layouts import NO_LEGAL_ACTION
 from upswing.envs.source import Source
 from upswing.networks.policy import Policy
+from upswing.networks.recall import Recall
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def reset_envs(env: CompiledEnv, lanes: int, recall: Recall, key: Any) -> EnvState:
+    state = jax.vmap(env.reset)(jax.random.split(as_key(key), lanes))
+    return state._replace(view=recall.begin(state.observation)) if recall else state
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def reset_envs(env: CompiledEnv, lanes: int, key: Any) -> EnvState:
-    return jax.vmap(env.reset)(jax.random.split(as_key(key), lanes))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def scan_envs(env: CompiledEnv, steps: int, policy: Policy, state: EnvState, key: Any) -> tuple[EnvState, Rollout, Any]:
-    lanes = len(state.elapsed)
+def scan_envs(
+    env: CompiledEnv, steps: int, policy: Policy, state: EnvState, key: Any, correlation: Any
+) -> tuple[EnvState, Rollout, Any]:
+    lanes, recall = len(state.elapsed), policy.recall
     noise_key, step_key, reset_key = jax.random.split(as_key(key), 3)
 
     def advance(state: EnvState, drawn: Any) -> tuple[EnvState, Any]:
         noise, step_keys, reset_keys = drawn
-        distribution = policy.distribution(state.observation)
+        view = state.view or state.observation
+        distribution, memory = policy.respond(view)
         action = distribution.sample(noise)
         moved, outcome = jax.vmap(env.step)(step_keys, state, policy.to_env(action))
         done = outcome.terminated | outcome.truncated
@@ -39,10 +46,14 @@ def scan_envs(env: CompiledEnv, steps: int, policy: Policy, state: EnvState, key
             return choose(done, jax.vmap(env.reset)(reset_keys), moved)
 
         following = jax.lax.cond(jnp.any(done), restart, lambda: moved)
-        return following, (state.observation, action, distribution, outcome, moved.observation)
+        final = recall.follow(view, moved.observation, memory)
+        if recall:
+            following = following._replace(view=recall.restart(final, following.observation, done))
+        return following, (view, action, distribution, outcome, final)
 
     shape = (steps, lanes)
-    drawn = policy.noise(noise_key, shape), jax.random.split(step_key, shape), jax.random.split(reset_key, shape)
+    noise = policy.noise(noise_key, shape, correlation=correlation)
+    drawn = noise, jax.random.split(step_key, shape), jax.random.split(reset_key, shape)
     state, (observation, action, distribution, outcome, final) = jax.lax.scan(advance, state, drawn)
     reward, terminated, truncated, info = outcome
     valid = jnp.ones(shape, bool)
@@ -50,9 +61,9 @@ def scan_envs(env: CompiledEnv, steps: int, policy: Policy, state: EnvState, key
 
 
 class CompiledCollector:
-    def __init__(self, source: Source, lanes: int, steps: int, clock: Clock) -> None:
+    def __init__(self, source: Source, policy: Policy, lanes: int, steps: int, clock: Clock) -> None:
         self.source, self.clock = source, clock
-        self._reset = Program(reset_envs, clock, source.compiled, lanes)
+        self._reset = Program(reset_envs, clock, source.compiled, lanes, policy.recall)
         self.scan = Program(scan_envs, clock, source.compiled, steps)
 
     def start(self, key: np.ndarray) -> CollectorState:
@@ -61,10 +72,12 @@ class CompiledCollector:
     def restore(self, state: CollectorState) -> bool:
         return True
 
-    def collect(self, policy: Policy, state: CollectorState, key: np.ndarray, step: int) -> Collected:
+    def collect(
+        self, policy: Policy, state: CollectorState, key: np.ndarray, step: int, correlation: Any = None
+    ) -> Collected:
         # Acting is fused with the env's step, so its time cannot be told apart.
         with self.clock.measure("env"):
-            return self.inspect(self.scan(policy, state.arrays, key), step)
+            return self.inspect(self.scan(policy, state.arrays, key, correlation), step)
 
     def inspect(self, scanned: tuple[EnvState, Rollout, dict[str, Any]], step: int) -> Collected:
         """Check what a scan gave, and total its `info`."""
@@ -72,8 +85,13 @@ class CompiledCollector:
         reward = np.asarray(rollout.reward)
         layout = self.source.layouts.observation
         if fault := find_fault(layout, reward, rollout.observation, rollout.final_observation):
-            (time, lane), problem = fault
+            (time, lane, *_), problem = fault
             raise Fault(problem, lane).at(self.source.name, at_step(step, time, lane, reward.shape[1]))
+        if MASK in rollout.observation:
+            for time, lane in np.argwhere(
+                ~self.source.layouts.action.allows_any(np.asarray(rollout.observation[MASK]))
+            ):
+                raise Fault(NO_LEGAL_ACTION, lane).at(self.source.name, at_step(step, time, lane, reward.shape[1]))
         totals = InfoTotals()
         for name, values in info.items():
             done = np.asarray(rollout.terminated) | np.asarray(rollout.truncated)

@@ -3,25 +3,25 @@
 import functools
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from upswing.collect.match import Played, in_episode, open_match
 from upswing.core.clock import Clock
 from upswing.core.programs import Program, as_key
-from upswing.core.seeding import env_seeds
-from upswing.core.spaces import Arrays
-from upswing.envs.contract import Fault, Pool, blaming, check_values, find_fault
+from upswing.core.seeding import alternating, env_seeds
+from upswing.core.spaces import MASK
+from upswing.envs.contract import Fault, blaming, find_fault
 from upswing.envs.jax_env import CompiledEnv
+from upswing.envs.layouts import NO_LEGAL_ACTION
 from upswing.envs.source import Source
 from upswing.networks.policy import Policy
 
 _LANES = 10
-Round = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""Each lane's return, its length, and whether it was cut at the cap."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,15 @@ class Evaluation:
     lengths: list[int]
     capped: int
     """How many episodes were cut because they did not end."""
+    agent_returns: dict[str, float] = field(default_factory=dict)
+    """With several agents, each one's mean return. An episode's entry in `returns` is the mean over its agents."""
+
+    @classmethod
+    def of(cls, episodes: list[Played]) -> "Evaluation":
+        returns, lengths, capped, agents = zip(*episodes, strict=True)
+        names = dict.fromkeys(name for episode in agents for name in episode)
+        means = {name: float(np.mean([episode[name] for episode in agents if name in episode])) for name in names}
+        return cls(list(returns), list(lengths), sum(capped), means)
 
     @property
     def mean_return(self) -> float:
@@ -42,7 +51,8 @@ class Evaluation:
 
     def __str__(self) -> str:
         error = "" if self.standard_error is None else f" ± {self.standard_error:.3g} (standard error)"
-        return f"{self.mean_return:.6g}{error} over {len(self.returns)} episodes"
+        agents = "".join(f"\n  {name}: {value:.6g}" for name, value in self.agent_returns.items())
+        return f"{self.mean_return:.6g}{error} over {len(self.returns)} episodes{agents}"
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -50,88 +60,80 @@ def _play_compiled(env: CompiledEnv, sample: bool, policy: Policy, seeds: Any, c
     def episode(seed: Any) -> Any:
         key = as_key(jnp.stack([jnp.zeros_like(seed), seed]))
 
+        def as_batch(state: Any) -> Any:
+            return {name: array[None] for name, array in state.observation.items()}
+
         def advance(loop: Any) -> Any:
-            state, total, *_ = loop
+            state, view, total, *_ = loop
             step_key, action_key = jax.random.split(jax.random.fold_in(key, state.elapsed + 1))
-            action = policy.decide(state.observation, key=action_key if sample else None)
+            action, memory = policy.decide(view, action_key if sample else None)
             state, outcome = env.step(step_key, state, {name: array[0] for name, array in action.items()})
-            return state, total + outcome.reward, outcome.terminated | outcome.truncated, outcome.reward
+            view = policy.recall.follow(view, as_batch(state), memory)
+            return state, view, total + outcome.reward, outcome.terminated | outcome.truncated, outcome.reward
 
         def goes_on(loop: Any) -> Any:
-            """An episode also stops at a value that is not finite, which the caller then finds."""
-            state, _, done, reward = loop
+            """An episode also stops at a value that is not finite or an empty mask, which the caller then finds."""
+            state, _, _, done, reward = loop
             finite = jnp.stack([jnp.isfinite(array).all() for array in (reward, *state.observation.values())])
-            return ~done & (state.elapsed < cap) & finite.all()
+            return ~done & (state.elapsed < cap) & finite.all() & jnp.any(state.observation.get(MASK, True))
 
-        start = env.reset(jax.random.fold_in(key, 0)), jnp.float32(0), jnp.bool(False), jnp.float32(0)
-        state, total, done, reward = jax.lax.while_loop(goes_on, advance, start)
+        state = env.reset(jax.random.fold_in(key, 0))
+        start = state, policy.recall.begin(as_batch(state)), jnp.float32(0), jnp.bool(False), jnp.float32(0)
+        state, _, total, done, reward = jax.lax.while_loop(goes_on, advance, start)
         return (total, state.elapsed, ~done), reward, state.observation
 
     return jax.vmap(episode)(seeds)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _decide(structure: Any, sample: bool, leaves: list[Any], observation: Arrays, key: Any) -> Arrays:
-    return jax.tree.unflatten(structure, leaves).decide(observation, key=as_key(key) if sample else None)
-
-
-def _in_episode(step: int) -> str:
-    return f"at step {step} of an evaluation episode"
-
-
 class Scorer:
     """Plays episodes on envs of its own, which it makes when first asked."""
 
-    def __init__(self, source: Source, policy: Policy, max_steps: int, clock: Clock, sample: bool = False) -> None:
+    def __init__(
+        self, source: Source, like: Any, max_steps: int, clock: Clock, sample: bool = False, opponent: Any = None
+    ) -> None:
         self.source, self.clock, self.cap = source, clock, source.time_limit or max_steps
-        self._pool: Pool | None = None
+        self._pool: Any = None
         self._warned = False
         if source.kind == "compiled":
             self._program = Program(_play_compiled, clock, source.compiled, sample)
         else:
-            self._program = Program(_decide, clock, jax.tree.structure(policy), sample)
+            self._match = open_match(source, like, opponent, sample, clock)
 
-    def score(self, policy: Policy, episodes: int, key: np.ndarray) -> Evaluation:
+    def score(self, policy: Any, episodes: int, key: np.ndarray) -> Evaluation:
         with self.clock.measure("evaluating"), blaming(self.source.name, "in an evaluation"):
             if self.source.kind != "compiled" and self._pool is None:
                 self._pool = self.source.open_pool(min(episodes, _LANES))
             lanes = self._pool.lanes if self._pool else _LANES
-            seeds = env_seeds(key, episodes + lanes)
+            seeds = episode_seeds(self.source, key, episodes + lanes)
             play = self._host_round if self._pool else self._compiled_round
             rounds = [play(policy, seeds[i : i + lanes], episodes - i) for i in range(0, episodes, lanes)]
-            returns, lengths, capped = (np.concatenate(column)[:episodes] for column in zip(*rounds, strict=True))
-        if capped.any() and not self._warned:
+        result = Evaluation.of([episode for played in rounds for episode in played][:episodes])
+        if result.capped and not self._warned:
             self._warned = True
             logging.getLogger("upswing").warning(
-                f"{capped.sum()} of {episodes} evaluation episodes had not ended after {self.cap} steps and were cut "
+                f"{result.capped} of {episodes} evaluation episodes had not ended after {self.cap} steps and were cut "
                 "there. Set max_episode_steps to give the env a time limit, or eval_max_steps to move this cap."
             )
-        return Evaluation(returns.tolist(), lengths.tolist(), int(capped.sum()))
+        return result
 
     def close(self) -> None:
         if self._pool:
             self._pool.close()
 
-    def _compiled_round(self, policy: Policy, seeds: list[int], wanted: int) -> Round:
+    def _compiled_round(self, policy: Policy, seeds: list[int], wanted: int) -> list[Played]:
         played, reward, last = jax.device_get(self._program(policy, np.array(seeds, np.uint32), np.int32(self.cap)))
+        _, lengths, unfinished = played
         if fault := find_fault(self.source.layouts.observation, reward, last):
-            raise Fault(fault[1]).at(self.source.name, _in_episode(played[1][fault[0]]))
-        return played
+            raise Fault(fault[1]).at(self.source.name, in_episode(lengths[fault[0]]))
+        for length in lengths[unfinished & (lengths < self.cap)]:
+            raise Fault(NO_LEGAL_ACTION).at(self.source.name, in_episode(length))
+        return Played.each(*played)
 
-    def _host_round(self, policy: Policy, seeds: list[int], wanted: int) -> Round:
-        assert self._pool
-        leaves, observation = jax.device_put(jax.tree.leaves(policy)), self._pool.reset(seeds)
-        check_values(self.source.layouts.observation, None, observation)
-        returns, lengths, active = np.zeros(len(seeds)), np.zeros(len(seeds), int), np.arange(len(seeds)) < wanted
-        in_env_types = policy.in_env_types
-        for time in range(self.cap):
-            actions = self._program(leaves, observation, np.array([seeds[0], time], np.uint32))
-            with blaming(self.source.name, _in_episode(time + 1)):
-                moved = self._pool.step(in_env_types(actions), active)
-                check_values(self.source.layouts.observation, moved.reward, moved.observation)
-            returns += np.where(active, moved.reward, 0)
-            lengths += active
-            observation, active = moved.observation, active & ~(moved.terminated | moved.truncated)
-            if not active.any():
-                break
-        return returns, lengths, active
+    def _host_round(self, policy: Any, seeds: list[int], wanted: int) -> list[Played]:
+        for _ in self._match.steps(self._pool, policy, seeds, wanted, self.cap):
+            pass
+        return self._match.played
+
+
+def episode_seeds(source: Source, key: np.ndarray, count: int) -> list[int]:
+    return alternating(env_seeds(key, count)) if source.kind == "agents" else env_seeds(key, count)

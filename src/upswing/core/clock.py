@@ -11,14 +11,20 @@ class Clock:
     """Seconds spent in each part of the work. Time in a nested part counts for that part alone."""
 
     def __init__(self) -> None:
-        self._started = time.perf_counter()
+        self._started, self._cpu_started = time.perf_counter(), time.process_time()
         self._parts = dict.fromkeys(PARTS, 0.0)
 
-    def carry_on(self, earlier: dict[str, float]) -> None:
+    def carry_on(self, earlier: dict[str, float], cpu_seconds: float) -> None:
         """Add the split of a run's earlier sittings."""
         self._started -= earlier["total"]
+        self._cpu_started -= cpu_seconds
         for part in PARTS:
             self.add(part, earlier[part])
+
+    @property
+    def cpu_seconds(self) -> float:
+        """Of all this process's threads, and of no worker process."""
+        return time.process_time() - self._cpu_started
 
     def add(self, part: str, seconds: float) -> None:
         self._parts[part] += seconds

@@ -9,7 +9,7 @@ class Rollout(NamedTuple):
     """Arrays whose first two axes are [time, lane]. A lane is one agent in one env."""
 
     observation: Arrays
-    """Raw, as the env gave it."""
+    """Raw, as the env gave it, with any earlier frames, the action mask and the memory before the step."""
     action: tuple[Any, ...]
     """The raw sample of each part of the distribution, before squashing, rescaling and clipping."""
     distribution: Any
@@ -21,12 +21,10 @@ class Rollout(NamedTuple):
     """What the action led to. At an episode's end it is the last observation, not the next episode's first."""
     valid: Any
     """False on a filler row, which enters no loss, statistic or step count."""
-    action_mask: Any = None
-    final_action_mask: Any = None
-    initial_memory: Any = None
-    """[lane, ...]: a recurrent policy's state before the first row."""
     reward_scale: Any = None
     """What `reward` has been divided by, once an algorithm gets it."""
+    bonus: Any = None
+    """The part of `reward` that is a novelty bonus, and never had the env's units."""
 
     @property
     def done(self) -> Any:

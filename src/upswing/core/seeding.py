@@ -12,11 +12,21 @@ class Stream(IntEnum):
     LEARN = 3
     EVALUATE = 4
     SCORE = 5
+    OPPONENT = 6
 
 
 def stream_key(seed: int, stream: Stream, index: int = 0) -> np.ndarray:
     """The data of a JAX key. Hashing, unlike `seed + index`, shares nothing between neighbouring seeds."""
     return np.random.SeedSequence(seed, spawn_key=(stream, index)).generate_state(2)
+
+
+def child_key(key: np.ndarray, index: int) -> np.ndarray:
+    return np.random.SeedSequence(key, spawn_key=(index,)).generate_state(2)
+
+
+def alternating(seeds: list[int]) -> list[int]:
+    """Even and odd in turn. In a game of two sides that picks the policy's, so it plays each as often."""
+    return [seed & ~1 | index % 2 for index, seed in enumerate(seeds)]
 
 
 def env_seeds(key: np.ndarray, count: int) -> list[int]:

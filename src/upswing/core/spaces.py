@@ -13,6 +13,11 @@ from upswing.core.errors import EnvError, SettingError, nearest
 Arrays = dict[str, Any]
 """A value of a space, or a batch of them: one array per leaf, by the leaf's name."""
 
+MASK, MEMORY, STATE = "/mask", "/memory", "/state"
+"""Keys that travel beside an observation's leaves: the legal options, a GRU's state, and a multi-agent `state()`."""
+MASK_KEY = "action_mask"
+"""What envs call the mask, in an observation or in `info`."""
+
 Role = Literal["observation", "action"]
 Place = tuple[str | int, ...]
 
@@ -62,7 +67,7 @@ class Leaf:
     @cached_property
     def working_dtype(self) -> np.dtype:
         """The type in which observations of this leaf are kept."""
-        return np.dtype("int32" if self.discrete else "uint8" if self.dtype == "uint8" else "float32")
+        return np.dtype("int32" if self.discrete else "uint8" if self.dtype in ("uint8", "bool") else "float32")
 
     def find(self, value: Any) -> Any:
         """This leaf's part of a nested value."""
@@ -84,11 +89,11 @@ class Leaf:
             raise ShapeError(f"'{self.name}' is not an array of numbers: {value!r:.60}")
         if self.discrete and array.dtype.kind == "f" and (array != np.round(array)).any():
             raise ShapeError(f"'{self.name}' is discrete, but holds {value!r:.60}")
-        if self.dtype == "uint8" and array.dtype != np.uint8:
+        if self.working_dtype == np.uint8 and array.dtype not in (np.uint8, bool):
             # These are kept as bytes, which would hide a NaN, a fraction or an overflow.
             lost = array != np.clip(np.round(array.astype(float)), 0, 255)
             if lost.any():
-                raise ShapeError(f"'{self.name}' holds {array[lost][0]}, but its space is uint8")
+                raise ShapeError(f"'{self.name}' holds {array[lost][0]}, but its space is {self.dtype}")
         return array
 
 
@@ -163,6 +168,39 @@ class Layout:
                 problem = ", which is outside its discrete space" if leaf.discrete else ""
                 return index[: array.ndim - len(leaf.shape)], f"'{leaf.name}' holds {array[index]}{problem}"
         return None
+
+    @cached_property
+    def choices(self) -> tuple[int, ...]:
+        """The number of options of each discrete element."""
+        return tuple(count for leaf in self.leaves if leaf.discrete for count in leaf.choices)
+
+    @property
+    def options(self) -> int:
+        return sum(self.choices)
+
+    def read_mask(self, mask: Any, rows: int | None = None) -> np.ndarray:
+        """A mask over these actions as one flat row, or as `rows` of them. It may come as one array per choice."""
+        wanted = f"It needs {self.options} entries, each true or false: the options of each choice, side by side"
+        try:
+            by_choice = isinstance(mask, tuple | list) and [np.shape(x)[-1:] for x in mask] == [
+                (n,) for n in self.choices
+            ]
+            array = np.concatenate(mask, axis=-1) if by_choice and len(mask) > 1 else np.asarray(mask)
+        except ValueError:
+            raise ShapeError(f"the mask is ragged. {wanted}") from None
+        # Logits of 0 and −∞, or a list of the legal actions, would otherwise pass for the opposite mask.
+        if array.dtype != bool and not (array.dtype.kind in "fiu" and ((array == 0) | (array == 1)).all()):
+            raise ShapeError(f"the mask is {mask!r:.60}. {wanted}")
+        if array.size == self.options:
+            return array.reshape(-1).astype(bool)
+        if rows is None or array.shape[:1] != (rows,) or array.size != rows * self.options:
+            raise ShapeError(f"the mask has shape {array.shape}. {wanted}")
+        return array.reshape(rows, -1).astype(bool)
+
+    def allows_any(self, mask: np.ndarray) -> np.ndarray:
+        """For each row of masks, whether every choice has a legal option."""
+        starts = np.cumsum([0, *self.choices[:-1]])
+        return np.asarray(np.logical_or.reduceat(mask, starts, axis=-1).all(axis=-1))
 
     def to_json(self) -> list[dict[str, Any]]:
         return [asdict(leaf) for leaf in self.leaves]

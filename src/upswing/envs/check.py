@@ -10,10 +10,13 @@ import jax
 import numpy as np
 
 from upswing.core.errors import EnvError
-from upswing.core.spaces import Arrays, Layout, Leaf
+from upswing.core.spaces import MASK_KEY, Arrays
 from upswing.envs import saved_state
-from upswing.envs.contract import Fault, Pool, check_values
+from upswing.envs.agents_pool import AgentsPool, by_env, local_pool
+from upswing.envs.contract import Fault, check_values
+from upswing.envs.layouts import MASK_METHOD, attribute_of
 from upswing.envs.local_pool import LocalPool
+from upswing.envs.random_actions import random_actions
 from upswing.envs.source import Source
 from upswing.envs.stepped import SteppedJaxEnv
 from upswing.envs.vector_pool import VectorPool, is_envpool
@@ -50,8 +53,10 @@ class CheckReport:
 class _Watched(gymnasium.Env):
     """Passes calls on to an env, and notes what a pool would quietly put right."""
 
-    def __init__(self, env: Any, layout: Layout, report: CheckReport) -> None:
-        self.env, self.layout, self.report = env, layout, report
+    def __init__(self, env: Any, source: Source, report: CheckReport) -> None:
+        self.env, self.layout, self.report = env, source.layouts.observation, report
+        self.action_masks = attribute_of(env, MASK_METHOD)
+        self._misses_masks = source.settings.action_masks and source.layouts.action.options and not source.layouts.mask
         self._previous: list[Any] = []
         self._outside: set[str] = set()
         self.seconds = 0.0
@@ -67,6 +72,8 @@ class _Watched(gymnasium.Env):
         started = time.perf_counter()
         if isinstance(result, tuple) and len(result) in (2, 5) and isinstance(result[-1], dict):
             self._check_observation(result[0])
+            if self._misses_masks and MASK_KEY in result[-1]:
+                self.report.add("error", f"step() gives info['{MASK_KEY}'], but reset() does not. Give it in both.")
         self.seconds += time.perf_counter() - started
         return result
 
@@ -133,55 +140,73 @@ def check_source(source: Source, steps: int, seconds: float) -> CheckReport:
             f"No episode ended in {report.steps} steps. If none ever does, there is no return to report: "
             "return truncated=True at a time limit, or use the setting max_episode_steps.",
         )
-    if source.kind == "host" and source.maker:
+    if source.kind in ("host", "agents") and source.maker:
         try:
-            LocalPool([source.maker.make()], source.layouts).close()
+            local_pool([source.maker.make()], source.form).close()
         except EnvError as error:
             report.add("error", str(error))
-    if source.kind == "host":
+    if source.kind in ("host", "agents"):
         _check_saving(source, report)
     return report
 
 
-def _open_watched(source: Source, report: CheckReport) -> tuple[Pool, Timer]:
+def _open_watched(source: Source, report: CheckReport) -> tuple[Any, Timer]:
     """A pool, and a timer that stands still while its env is being watched."""
     if source.kind == "vector":
         return VectorPool(source.env, source.layouts), time.perf_counter
+    if source.kind == "agents":
+        return AgentsPool([source.env], source.roster, owned=False), time.perf_counter
     env = SteppedJaxEnv(source) if source.kind == "compiled" else source.env
-    watched = _Watched(env, source.layouts.observation, report)
+    watched = _Watched(env, source, report)
     return LocalPool([watched], source.layouts, owned=False), lambda: time.perf_counter() - watched.seconds
 
 
-def _random_actions(source: Source, lanes: int) -> Callable[[], Arrays]:
-    rng = np.random.default_rng(0)
-    return lambda: {leaf.name: _draw(leaf, lanes, rng) for leaf in source.layouts.action.leaves}
+class _Walker:
+    """Steps a pool with random legal actions, which are the same for the same `seed`."""
 
+    def __init__(self, pool: Any, source: Source, observation: Any, seed: int = 0) -> None:
+        self.pool, self.source, self.observation = pool, source, observation
+        self.rng = np.random.default_rng(seed)
 
-def _draw(leaf: Leaf, lanes: int, rng: np.random.Generator) -> np.ndarray:
-    """Uniform, but near zero where there is no bound: the space's own sample can be 1e38, which no policy gives."""
-    low, high = np.array(leaf.low, float), np.array(leaf.high, float)
-    bounded, centre = (low > -leaf.horizon) & (high < leaf.horizon), np.clip(0, low, high)
-    low = np.where(bounded, low, np.maximum(low, centre - 1))
-    high = np.where(bounded, high, np.minimum(high, centre + 1))
-    values = rng.uniform(low, high + leaf.whole, (lanes, leaf.size))
-    return (np.floor(values) if leaf.whole else values).astype(leaf.dtype).reshape(lanes, *leaf.shape)
+    def draw(self) -> Arrays:
+        if self.source.kind != "agents":
+            return random_actions(self.source.layouts.action, self.observation, self.rng)
+        return {
+            name: by_env(random_actions(group.layouts.action, self.observation[name], self.rng), self.pool.lanes)
+            for name, group in self.source.roster.groups.items()
+        }
+
+    def see(self, step: Any) -> int:
+        """Gives the number of episodes that the step ended."""
+        if self.source.kind == "agents":
+            self.observation = {name: moved.observation for name, moved in step.groups.items()}
+            return int(step.over.sum())
+        check_values(self.source.layouts.observation, step.reward, step.final_observation, step.observation)
+        self.observation = step.observation
+        return int((step.terminated | step.truncated).sum())
+
+    def steps(self, count: int) -> list[Any]:
+        taken = []
+        for _ in range(count):
+            taken.append(self.pool.step(self.draw()))
+            self.see(taken[-1])
+        return taken
 
 
 def _walk(
-    pool: Pool, timer: Timer, source: Source, report: CheckReport, steps: int, seconds: float
+    pool: Any, timer: Timer, source: Source, report: CheckReport, steps: int, seconds: float
 ) -> tuple[list[Any], list[float]]:
-    draw, layout = _random_actions(source, pool.lanes), source.layouts.observation
     trace: list[Any] = [pool.reset(list(range(pool.lanes)))]
-    check_values(layout, None, trace[0])
+    if source.kind != "agents":
+        check_values(source.layouts.observation, None, trace[0])
+    walker, deadline = _Walker(pool, source, trace[0]), time.perf_counter() + seconds
     durations: list[float] = []
-    deadline = time.perf_counter() + seconds
     while len(durations) < steps and (len(durations) < 2 or time.perf_counter() < deadline):
         report.steps += 1
-        actions, started = draw(), timer()
+        actions, started = walker.draw(), timer()
         step = pool.step(actions)
         durations.append(timer() - started)
-        check_values(layout, step.reward, step.final_observation, step.observation)
-        report.episodes += int((step.terminated | step.truncated).sum())
+        report.episodes += walker.see(step)
         if len(trace) <= _REPLAYED_STEPS:
             trace.append(step)
     return trace, durations
@@ -191,16 +216,14 @@ def _check_saving(source: Source, report: CheckReport) -> None:
     if not saved_state.can_save(source.env):
         report.add("note", "With no get_state() and set_state(state), a resumed run restarts its episodes.")
         return
-    pool, draw = LocalPool([source.env], source.layouts, owned=False), _random_actions(source, 1)
-    actions = [draw() for _ in range(_REPLAYED_STEPS)]
+    pool = local_pool([source.env], source.form, owned=False)
     try:
-        pool.reset([0])
-        pool.step(actions[0])
+        (first := _Walker(pool, source, pool.reset([0]))).steps(1)
         states = pool.save() or []
-        expected = [pool.step(action) for action in actions]
+        expected = _Walker(pool, source, first.observation, 1).steps(_REPLAYED_STEPS)
         pool.reset([1])
         pool.restore(states)
-        replayed = [pool.step(action) for action in actions]
+        replayed = _Walker(pool, source, first.observation, 1).steps(_REPLAYED_STEPS)
     except Fault as fault:
         report.add("error", str(fault.at(source.name, "while saving its state")))
         return

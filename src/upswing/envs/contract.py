@@ -13,11 +13,6 @@ _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 _MOST_INFO_FIELDS = 128
 
 
-class Layouts(NamedTuple):
-    observation: Layout
-    action: Layout
-
-
 class Fault(EnvError):
     """A broken contract, before the caller has added which env it was and at which step."""
 
@@ -57,6 +52,11 @@ class Transition(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     valid: np.ndarray
+
+    @property
+    def restarts(self) -> np.ndarray:
+        """Where `observation` does not follow from the last: after an episode's end, or after a step sat out."""
+        return self.terminated | self.truncated | ~self.valid
 
 
 class InfoTotals(dict[str, list[float]]):
@@ -107,10 +107,10 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
-def unpack_reset(result: Any) -> Any:
+def unpack_reset(result: Any) -> tuple[Any, dict[Any, Any]]:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise EnvError("the result must be (observation, info), as in Gymnasium, where info is a dict")
-    return result[0]
+    return result
 
 
 def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, dict[Any, Any]]:

@@ -8,14 +8,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from upswing.core.errors import EnvError
-from upswing.core.spaces import Arrays
-from upswing.envs.contract import Fault, Layouts
+from upswing.core.spaces import MASK, MASK_KEY, Arrays
+from upswing.envs.contract import Fault
+from upswing.envs.layouts import Layouts
 
 
 class EnvState(NamedTuple):
     inner: Any
     elapsed: Array
     observation: Arrays
+    view: Arrays | None = None
+    """For the collector to keep, where a policy recalls the past."""
 
 
 class Outcome(NamedTuple):
@@ -59,7 +62,7 @@ class CompiledEnv:
             result = self.env.reset(key)
             if not (isinstance(result, tuple) and len(result) == 2):
                 raise EnvError("a JAX env's result must be (state, observation)")
-            return EnvState(result[0], jnp.int32(0), self._read(result[1]))
+            return EnvState(result[0], jnp.int32(0), self._read(*result))
         except Exception as error:
             raise Fault.of(error, "reset") from error
 
@@ -70,7 +73,7 @@ class CompiledEnv:
             result = self.env.step(key, state.inner, layout.join(typed))
             if not (isinstance(result, tuple) and len(result) in (5, 6)):
                 raise EnvError("a JAX env's result must be (state, observation, reward, terminated, truncated)")
-            observation = self._read(result[1])
+            observation = self._read(*result[:2])
             reward = _shaped(result[2], (), "reward").astype(jnp.float32)
             terminated = _shaped(result[3], (), "terminated").astype(bool)
             truncated = _shaped(result[4], (), "truncated").astype(bool)
@@ -79,14 +82,24 @@ class CompiledEnv:
         if self.time_limit is not None:
             truncated |= state.elapsed + 1 >= self.time_limit
         fields = result[5].items() if len(result) == 6 and isinstance(result[5], Mapping) else ()
+        if self.layouts.mask is None and any(name == MASK_KEY for name, _ in fields):
+            raise Fault(
+                f"a JAX env's reset() has no info, so its {MASK_KEY} cannot be there. Put it in the observation, or "
+                "define action_masks(state)."
+            )
         numbers = {str(k): jnp.asarray(v, jnp.float32) for k, v in fields if jnp.isscalar(v) and not isinstance(v, str)}
         return EnvState(result[0], state.elapsed + 1, observation), Outcome(reward, terminated, truncated, numbers)
 
-    def _read(self, observation: Any) -> Arrays:
-        return {
+    def _read(self, state: Any, observation: Any) -> Arrays:
+        arrays = {
             leaf.name: _shaped(leaf.find(observation), leaf.shape, leaf.name).astype(leaf.working_dtype)
             for leaf in self.layouts.observation.leaves
         }
+        if self.layouts.mask:
+            mask = observation[MASK_KEY] if self.layouts.mask == "key" else self.env.action_masks(state)
+            flat = jnp.concatenate([jnp.ravel(jnp.asarray(part)) for part in jax.tree.leaves(mask)])
+            arrays[MASK] = _shaped(flat, (self.layouts.action.options,), MASK_KEY).astype(bool)
+        return arrays
 
 
 def _form(tree: Any) -> tuple[Any, list[tuple[int, ...]]]:

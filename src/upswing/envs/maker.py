@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,9 +11,18 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from upswing.core import references
-from upswing.core.errors import EnvError, UpswingError, describe_exception, missing_extra, nearest
+from upswing.core.errors import EnvError, UpswingError, describe_exception, import_extra, missing_extra, nearest
+from upswing.envs.atari import make_atari
 
 _EXTRAS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
+OWN_ENVS = {"upswing/Drone-v0": EnvSpec("upswing/Drone-v0", "upswing.envs.drone:Drone")}
+"""JAX envs with an id. They stay out of Gymnasium's registry, which is global."""
+# Ids that Gymnasium learns of only from their package: the pattern, the module and its extra.
+_PACKAGES = (
+    (r"ALE/.*|\w+NoFrameskip-v\d+", "ale_py", "atari"),
+    (r"MinAtar/.*", "minatar.gym", "minatar"),
+    (r"(highway|merge|roundabout|parking|intersection|racetrack)(-\w+)*-v\d+", "highway_env", "highway"),
+)
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,7 @@ class Maker:
     """A Gymnasium spec, a class, a factory, or a reference to one."""
     kwargs: dict[str, Any]
     max_episode_steps: int | None
+    atari: bool = False
     _made: list[Any] = field(default_factory=list, compare=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -30,7 +41,7 @@ class Maker:
             # A name such as __main__:Room means nothing in another process, but the class itself can be sent.
             recipe = copy.copy(recipe)
             recipe.entry_point = load_env_creator(self.recipe.entry_point)
-        return Maker, (self.name, recipe, self.kwargs, self.max_episode_steps)
+        return Maker, (self.name, recipe, self.kwargs, self.max_episode_steps, self.atari)
 
     def make(self) -> Any:
         """A host env that no earlier call gave."""
@@ -50,6 +61,8 @@ class Maker:
     def construct(self) -> Any:
         """Whatever the recipe gives, which may be an env of any kind."""
         try:
+            if self.atari:
+                return with_time_limit(make_atari(self.recipe, self.kwargs), self.max_episode_steps)
             if isinstance(self.recipe, EnvSpec):
                 limit = self.max_episode_steps
                 return gymnasium.make(self.recipe, max_episode_steps=limit, disable_env_checker=True, **self.kwargs)
@@ -84,6 +97,8 @@ class Maker:
 def with_time_limit(env: Any, limit: int | None) -> Any:
     if limit is None:
         return env
+    if hasattr(env, "possible_agents"):
+        raise EnvError("max_episode_steps cannot reach inside a PettingZoo env. Give it its own limit, in env_kwargs.")
     if not isinstance(env, gymnasium.Env):
         raise EnvError(f"max_episode_steps needs {type(env).__name__} to be a subclass of gymnasium.Env.")
     return gymnasium.wrappers.TimeLimit(env, limit)
@@ -91,13 +106,20 @@ def with_time_limit(env: Any, limit: int | None) -> Any:
 
 def find_spec(env_id: str) -> EnvSpec:
     """Gymnasium's spec for `Name-v1`, or for `module:Name-v1`, where importing the module registers it."""
+    if env_id in OWN_ENVS:
+        return OWN_ENVS[env_id]
     module, _, name = env_id.rpartition(":")
     if module:
         references.import_location(module)
+    for pattern, package, extra in _PACKAGES:
+        if name not in gymnasium.registry and re.fullmatch(pattern, name):
+            imported = import_extra(package, extra, name)
+            if extra == "minatar" and "MinAtar/Breakout-v1" not in gymnasium.registry:
+                imported.register_envs()
     if name not in gymnasium.registry:
         if name.endswith(".py"):
             raise EnvError(f"Say which class or factory in {name} is the env: {name}:Name.")
-        newest_last = sorted(gymnasium.registry.values(), key=lambda spec: spec.version or 0)
+        newest_last = sorted([*OWN_ENVS.values(), *gymnasium.registry.values()], key=lambda spec: spec.version or 0)
         same_name = [spec.id for spec in newest_last if spec.name.lower() == name.lower().partition("-v")[0]]
         plain = [env_id for env_id in same_name if "/" not in env_id] or same_name
         raise EnvError(

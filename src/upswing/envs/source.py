@@ -1,10 +1,10 @@
-"""Every way to name an env, resolved into one of three kinds: compiled, host or vector."""
+"""Every way to name an env, resolved into one of four kinds: compiled, host, vector, or several agents."""
 
 import functools
 import inspect
 import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import gymnasium
@@ -13,14 +13,18 @@ from gymnasium.envs.registration import EnvSpec
 from upswing.core import references
 from upswing.core.child import available_cores
 from upswing.core.errors import EnvError, SettingError
-from upswing.core.spaces import Layout
+from upswing.core.spaces import MASK_KEY
+from upswing.envs import atari
+from upswing.envs.agents_pool import local_pool
 from upswing.envs.classic import BUILT_IN
-from upswing.envs.contract import Layouts, Pool, blaming
+from upswing.envs.contract import blaming
 from upswing.envs.gymnax_env import GymnaxEnv, is_gymnax
 from upswing.envs.jax_env import CompiledEnv
-from upswing.envs.local_pool import LocalPool, close_env
-from upswing.envs.maker import Maker, find_spec, with_time_limit
-from upswing.envs.vector_pool import VectorPool, is_envpool, lanes_of
+from upswing.envs.layouts import MASK_METHOD, Layouts, MaskSource, attribute_of, first_info
+from upswing.envs.local_pool import close_env
+from upswing.envs.maker import OWN_ENVS, Maker, find_spec, with_time_limit
+from upswing.envs.roster import Roster, read_roster
+from upswing.envs.vector_pool import VectorPool, is_envpool, lanes_of, mask_source
 from upswing.envs.worker_pool import WorkerPool
 from upswing.settings.run import EnvSettings
 
@@ -29,11 +33,13 @@ _MESSAGE_SECONDS = 1.5e-4
 # Below this for a step of all envs, one worker fewer is worth more than the safety of stepping none of them here.
 _QUICK_STEP_SECONDS = 1e-2
 
+Kind = Literal["compiled", "host", "vector", "agents"]
+
 
 @dataclass
 class Source:
     name: str
-    kind: Literal["compiled", "host", "vector"]
+    kind: Kind
     env: Any
     """One env of this kind. Where there is a `maker`, it is only a specimen, and is ours to close."""
     maker: Maker | None
@@ -41,6 +47,8 @@ class Source:
     time_limit: int | None
     step_seconds: float = 0.0
     """How long one step took in the checks at the start."""
+    agent_keys: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The observation keys of agents whose saved policy fixes them."""
     _closed: bool = False
 
     def space(self, role: str) -> Any:
@@ -51,21 +59,21 @@ class Source:
         return space
 
     @functools.cached_property
-    def policy_layout(self) -> Layout:
-        """The part of the observation that the policy sees."""
-        space, keys, hidden = self.space("observation"), self.settings.observation_keys, self.settings.critic_keys
-        layout = Layout.of(space, "observation", keys)
-        layout = layout.without(Layout.of(space, "observation", hidden)) if hidden else layout
-        if not layout.leaves:
-            raise SettingError("critic_keys leaves the policy nothing to see. Name only what it must not see.")
-        return layout
+    def layouts(self) -> Layouts:
+        return Layouts.of(self.space("observation"), self.space("action"), self.settings, self._find_mask)
 
     @functools.cached_property
-    def layouts(self) -> Layouts:
-        keys = self.settings.observation_keys and self.settings.observation_keys + self.settings.critic_keys
-        return Layouts(
-            Layout.of(self.space("observation"), "observation", keys), Layout.of(self.space("action"), "action")
-        )
+    def roster(self) -> Roster:
+        """In place of `layouts`, where there are several agents."""
+        return read_roster(self.env, self.name, self.settings, self.agent_keys)
+
+    @property
+    def form(self) -> Layouts | Roster:
+        return self.roster if self.kind == "agents" else self.layouts
+
+    @property
+    def usual_frames(self) -> int:
+        return atari.FRAME_STACK if self.maker and self.maker.atari else 1
 
     @functools.cached_property
     def compiled(self) -> CompiledEnv:
@@ -80,24 +88,33 @@ class Source:
         """The number of envs, where it is not ours to choose."""
         if self.kind == "vector":
             return lanes_of(self.env)
-        return 1 if self.kind == "host" and self.maker is None else None
+        return 1 if self.kind != "compiled" and self.maker is None else None
 
-    def open_pool(self, lanes: int) -> Pool:
+    def open_pool(self, lanes: int) -> Any:
+        """A `Pool`, or an `AgentsPool`."""
         if self.kind == "vector":
             return VectorPool(self.env, self.layouts)
         if self.maker is None:
-            return LocalPool([self.env], self.layouts, owned=False)
+            return local_pool([self.env], self.form, owned=False)
+        form = self.form
         self.close()
         if shares := self._choose_shares(lanes):
             keep_one = self.settings.workers is None and self.step_seconds * lanes < _QUICK_STEP_SECONDS
             with blaming(self.name, "at the start"):
-                return WorkerPool(self.maker, lanes, self.layouts, shares, self.settings.worker_timeout, keep_one)
-        return LocalPool([self.maker.make() for _ in range(lanes)], self.layouts)
+                return WorkerPool(self.maker, lanes, form, shares, self.settings.worker_timeout, keep_one)
+        return local_pool([self.maker.make() for _ in range(lanes)], form)
 
     def close(self) -> None:
         if self.maker is not None and self.kind != "compiled" and not self._closed:
             self._closed = True
             close_env(self.env)
+
+    def _find_mask(self) -> MaskSource | None:
+        if self.kind == "vector":
+            return mask_source(self.env)
+        if callable(attribute_of(self.env, MASK_METHOD)):
+            return "method"
+        return "info" if self.kind == "host" and MASK_KEY in first_info(self.env) else None
 
     def _choose_shares(self, lanes: int) -> int:
         """Among how many processes to split the envs, or 0 to keep them all here."""
@@ -114,13 +131,17 @@ class Source:
 
 def open_source(env: Any, settings: EnvSettings, render_mode: str | None = None) -> Source:
     name, limit, maker = references.short_name(env), settings.max_episode_steps, None
-    if isinstance(env, EnvSpec) or (isinstance(env, str) and not references.is_reference(env)):
+    if isinstance(env, str) and env in OWN_ENVS:
+        maker = Maker(name, OWN_ENVS[env].entry_point, settings.env_kwargs, limit)
+    elif isinstance(env, EnvSpec) or (isinstance(env, str) and not references.is_reference(env)):
         spec = find_spec(env) if isinstance(env, str) else env
         name, limit = spec.id, limit or spec.max_episode_steps
         is_classic = spec.id in BUILT_IN and "gymnasium.envs.classic_control" in str(spec.entry_point)
         if is_classic and settings.backend == "auto" and not settings.env_kwargs:
-            return Source(name, "compiled", BUILT_IN[spec.id](), None, settings, limit)
-        maker = Maker(name, spec, settings.env_kwargs, limit)
+            return _fitting(Source(name, "compiled", BUILT_IN[spec.id](), None, settings, limit))
+        is_atari = settings.atari_protocol and atari.shows_atari_screen(spec, settings.env_kwargs)
+        limit = limit or (atari.most_steps(spec, settings.env_kwargs) if is_atari else None)
+        maker = Maker(name, spec, settings.env_kwargs, limit, is_atari)
     elif _is_recipe(references.load(env)):
         maker = Maker(name, references.anchor(env), settings.env_kwargs, limit)
     elif settings.env_kwargs:
@@ -128,19 +149,27 @@ def open_source(env: Any, settings: EnvSettings, render_mode: str | None = None)
     if maker and render_mode:
         maker = maker.rendering(render_mode)
     made = maker.construct() if maker else references.load(env)
-    if not (isinstance(env, str | EnvSpec) or getattr(env, "__name__", "").isidentifier()):
+    if name == "parallel_env" or not (isinstance(env, str | EnvSpec) or getattr(env, "__name__", "").isidentifier()):
         name = _name_of_made(made)
         maker = maker and replace(maker, name=name)
     made = GymnaxEnv(made) if is_gymnax(made) else made
     kind = _kind_of(made, name)
     if kind == "vector" and settings.max_episode_steps:
         raise SettingError("max_episode_steps cannot reach inside a vector env. Give its envs a TimeLimit instead.")
-    if kind == "host":
+    if kind in ("host", "agents"):
         if maker:
             maker.claim(made)
         if not (maker and isinstance(maker.recipe, EnvSpec)):
             made = with_time_limit(made, limit)
-    return Source(name, kind, made, maker, settings, limit or _declared_limit(made))
+    return _fitting(Source(name, kind, made, maker, settings, limit or _declared_limit(made)))
+
+
+def _fitting(source: Source) -> Source:
+    for name in ("sharing", "central_critic", "self_play", "opponent"):
+        if source.kind != "agents" and getattr(source.settings, name) != getattr(EnvSettings, name):
+            source.close()
+            raise SettingError(f"{name} needs a PettingZoo parallel env, and {source.name} has only one agent.")
+    return source
 
 
 @functools.cache
@@ -157,12 +186,17 @@ def _name_of_made(env: Any) -> str:
     """An instance, a lambda or a partial has no name that says which env it is, and nor has a wrapper."""
     core = env[0] if is_gymnax(env) and isinstance(env, tuple) else getattr(env, "unwrapped", env)
     spec = getattr(core, "spec", None)
-    return spec.id if isinstance(spec, EnvSpec) else type(core).__name__
+    declared = getattr(core, "metadata", {}).get("name") if hasattr(core, "possible_agents") else None
+    return spec.id if isinstance(spec, EnvSpec) else str(declared or type(core).__name__)
 
 
-def _kind_of(env: Any, name: str) -> Literal["compiled", "host", "vector"]:
+def _kind_of(env: Any, name: str) -> Kind:
     if hasattr(env, "possible_agents"):
-        raise EnvError(f"{name} is a PettingZoo env. Several agents are not supported.")
+        if hasattr(env, "agent_iter"):
+            raise EnvError(
+                f"{name} has PettingZoo's turn-based API. Use its parallel_env, or turn_based_aec_to_parallel."
+            )
+        return "agents"
     if isinstance(env, gymnasium.vector.VectorEnv) or is_envpool(env):
         return "vector"
     if hasattr(env, "step_async"):

@@ -6,6 +6,7 @@ import gymnasium
 import jax
 
 from upswing.core.errors import EnvError
+from upswing.core.spaces import MASK, MASK_KEY
 from upswing.envs.source import Source
 
 
@@ -28,6 +29,9 @@ class SteppedJaxEnv(gymnasium.Env):
         self.state, outcome = self._step(self._key(), self.state, arrays)
         return self._observation(), *jax.device_get(outcome)
 
+    def action_masks(self) -> Any:
+        return jax.device_get(self.state.observation[MASK])
+
     def render(self) -> Any:
         if not hasattr(self.source.env, "render"):
             raise EnvError(f"{self.source.name} cannot be drawn. Give it a render(state) that returns an RGB array.")
@@ -37,4 +41,5 @@ class SteppedJaxEnv(gymnasium.Env):
         return jax.random.key(self.np_random.integers(2**31), impl="threefry2x32")
 
     def _observation(self) -> Any:
-        return self.source.layouts.observation.join(jax.device_get(self.state.observation))
+        observation = self.source.layouts.observation.join(jax.device_get(self.state.observation))
+        return observation | {MASK_KEY: self.action_masks()} if self.source.layouts.mask == "key" else observation

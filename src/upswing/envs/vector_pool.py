@@ -6,8 +6,9 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from upswing.core.errors import EnvError
-from upswing.core.spaces import Arrays
-from upswing.envs.contract import Fault, InfoTotals, Layouts, Transition, unpack_reset, unpack_step
+from upswing.core.spaces import MASK, MASK_KEY, Arrays
+from upswing.envs.contract import Fault, InfoTotals, Transition, unpack_reset, unpack_step
+from upswing.envs.layouts import MASK_METHOD, NO_LEGAL_ACTION, Layouts, MaskSource, first_info
 
 _ENVPOOL_BOOKKEEPING = ("env_id", "elapsed_step")
 
@@ -30,6 +31,15 @@ def autoreset_mode(env: Any) -> AutoresetMode:
         return AutoresetMode.NEXT_STEP
     declared = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
     return AutoresetMode(declared or AutoresetMode.NEXT_STEP)
+
+
+def mask_source(env: Any) -> MaskSource | None:
+    if MASK_KEY in first_info(env):
+        return "info"
+    try:
+        return "method" if all(env.unwrapped.call("has_wrapper_attr", MASK_METHOD)) else None
+    except AttributeError:  # Only Gymnasium's own two vector envs reach into their envs.
+        return None
 
 
 class VectorPool:
@@ -58,6 +68,10 @@ class VectorPool:
             reward = np.where(valid, np.asarray(reward, float).reshape(self.lanes), 0)
             terminated, truncated = (valid & np.asarray(x, bool).reshape(self.lanes) for x in (terminated, truncated))
             done = terminated | truncated
+            if self.layouts.mask:
+                is_last = done & (self.mode != AutoresetMode.SAME_STEP)
+                observation[MASK] = self._masks(raw, info, is_last)
+                final[MASK] = observation[MASK].copy()
             if self.mode == AutoresetMode.SAME_STEP:
                 self._read_final(info, done, observation, final)
         except Exception as error:
@@ -70,7 +84,7 @@ class VectorPool:
         if self.mode == AutoresetMode.NEXT_STEP:
             self._restarting = done
         elif self.mode == AutoresetMode.DISABLED and done.any():
-            for name, fresh in self._reset(options={"reset_mask": done.copy()}).items():
+            for name, fresh in self._reset(~done, options={"reset_mask": done.copy()}).items():
                 observation[name][done] = fresh[done]
         return Transition(observation, final, reward, terminated, truncated, valid)
 
@@ -87,11 +101,32 @@ class VectorPool:
     def close(self) -> None:
         """The env belongs to whoever made it."""
 
-    def _reset(self, **arguments: Any) -> Arrays:
+    def _reset(self, kept: np.ndarray | None = None, **arguments: Any) -> Arrays:
         try:
-            return self.layouts.observation.split(unpack_reset(self.env.reset(**arguments)), self.lanes)
+            raw, info = unpack_reset(self.env.reset(**arguments))
+            observation = self.layouts.observation.split(raw, self.lanes)
+            if self.layouts.mask:
+                observation[MASK] = self._masks(raw, info, np.zeros(self.lanes, bool) if kept is None else kept)
+            return observation
         except Exception as error:
             raise Fault.of(error, "reset") from error
+
+    def _masks(self, raw: Any, info: dict[Any, Any], spared: np.ndarray) -> np.ndarray:
+        """Every lane's mask. A `spared` lane will not act on it, and may give none."""
+        layout, source = self.layouts.action, self.layouts.mask
+        given: Any = info.get(f"_{MASK_KEY}", True) if source == "info" else True
+        if source == "method":
+            masks: Any = np.stack([layout.read_mask(mask) for mask in self.env.unwrapped.call(MASK_METHOD)])
+        else:
+            masks = self.layouts.find_mask(None, raw, info, bool(spared.all()))
+        if isinstance(masks, np.ndarray) and masks.dtype.kind == "O":
+            masks = np.stack([np.zeros(layout.options, bool) if x is None else layout.read_mask(x) for x in masks])
+        masks = np.zeros(layout.options, bool) if masks is None else layout.read_mask(masks, self.lanes)
+        masks = np.broadcast_to(masks, (self.lanes, layout.options))
+        usable = layout.allows_any(masks) & given
+        if not (usable | spared).all():
+            raise EnvError(f"in copy {np.argmin(usable | spared)}, {NO_LEGAL_ACTION}")
+        return masks | ~usable[:, None]
 
     def _read_final(self, info: dict[Any, Any], done: np.ndarray, observation: Arrays, into: Arrays) -> None:
         """Same-step mode resets before anything copies the final observation, so a reused array has lost it.
@@ -107,10 +142,21 @@ class VectorPool:
         layout, self._suspects = self.layouts.observation, []
         for lane in np.flatnonzero(done).tolist():
             layout.write(info["final_obs"][lane], into, lane)
+            if self.layouts.mask:
+                into[MASK][lane] = self._final_mask(info, lane)
             for leaf in layout.leaves:
                 if np.array_equal(into[leaf.name][lane], observation[leaf.name][lane]):
                     array = leaf.pick(info["final_obs"][lane])
                     self._suspects.append((leaf.name, array, array.copy()))
+
+    def _final_mask(self, info: dict[Any, Any], lane: int) -> Any:
+        """A method can no longer be asked once the env has been reset, so there the bootstrap allows every action."""
+        if self.layouts.mask == "key":
+            return self.layouts.action.read_mask(info["final_obs"][lane][MASK_KEY])
+        final = info.get("final_info", {})
+        if self.layouts.mask == "info" and MASK_KEY in final and final[f"_{MASK_KEY}"][lane]:
+            return self.layouts.action.read_mask(final[MASK_KEY][lane])
+        return True
 
     def _count_info(self, info: dict[Any, Any], rows: np.ndarray, done: np.ndarray) -> None:
         for key, values in info.items():

@@ -1,19 +1,19 @@
-"""The program of one env worker: it holds a `LocalPool` and answers calls to it. It imports no JAX."""
+"""The program of one env worker: it holds a local pool and answers calls to it. It imports no JAX."""
 
 import contextlib
 import pickle
 from multiprocessing.connection import Connection
 
 from upswing.core.errors import describe_exception
+from upswing.envs.agents_pool import local_pool
 from upswing.envs.contract import Fault
-from upswing.envs.local_pool import LocalPool
 
 
 def serve(connection: Connection) -> None:
     job = connection.recv_bytes()
     try:
         maker, lanes, layouts = pickle.loads(job)
-        pool = LocalPool([maker.make() for _ in range(lanes)], layouts)
+        pool = local_pool([maker.make() for _ in range(lanes)], layouts)
     except Exception as error:
         connection.send(Fault(f"a worker could not make it: {describe_exception(error)}. Try workers=0."))
         return

@@ -1,4 +1,4 @@
-"""Gymnasium envs stepped in worker processes."""
+"""Host envs stepped in worker processes."""
 
 import itertools
 import pickle
@@ -10,8 +10,8 @@ import numpy as np
 from upswing.core.child import Child
 from upswing.core.errors import describe_exception
 from upswing.core.spaces import Arrays
-from upswing.envs.contract import Fault, InfoTotals, Layouts, Transition
-from upswing.envs.local_pool import LocalPool
+from upswing.envs.agents_pool import local_pool
+from upswing.envs.contract import Fault, InfoTotals
 
 _START_SECONDS, _CLOSE_SECONDS = 120.0, 2.0
 
@@ -41,18 +41,18 @@ class _Worker(Child):
 
 
 class WorkerPool:
-    def __init__(self, maker: Any, lanes: int, layouts: Layouts, shares: int, timeout: float, keep_one: bool) -> None:
+    def __init__(self, maker: Any, lanes: int, layouts: Any, shares: int, timeout: float, keep_one: bool) -> None:
         """Split the lanes into `shares`. With `keep_one`, this process steps the first, beside the workers."""
         self.lanes, self.timeout = lanes, timeout
         self._workers: list[_Worker] = []
-        self._kept: LocalPool | None = None
+        self._kept: Any = None
         edges = np.linspace(0, lanes, min(shares, lanes) + 1).astype(int).tolist()
         try:
             for start, stop in itertools.pairwise(edges[1:] if keep_one else edges):
                 self._workers.append(_Worker(slice(start, stop)))
                 _send_job(self._workers[-1], (maker, stop - start, layouts))
             if keep_one:
-                self._kept = LocalPool([maker.make() for _ in range(edges[1])], layouts)
+                self._kept = local_pool([maker.make() for _ in range(edges[1])], layouts)
             for worker in self._workers:
                 worker.receive(max(timeout, _START_SECONDS))
         except BaseException:
@@ -62,11 +62,8 @@ class WorkerPool:
     def reset(self, seeds: list[int]) -> Arrays:
         return _concatenate(self._call("reset", lambda lanes: (seeds[lanes],)))
 
-    def step(self, actions: Arrays, active: np.ndarray | None = None) -> Transition:
-        def share(lanes: slice) -> tuple[Arrays, np.ndarray | None]:
-            return {name: array[lanes] for name, array in actions.items()}, None if active is None else active[lanes]
-
-        return Transition(*map(_concatenate, zip(*self._call("step", share), strict=True)))
+    def step(self, actions: Arrays, active: np.ndarray | None = None) -> Any:
+        return _concatenate(self._call("step", lambda lanes: (_share(actions, lanes), _share(active, lanes))))
 
     def take_info(self) -> InfoTotals:
         totals = InfoTotals()
@@ -104,7 +101,15 @@ def _send_job(worker: _Worker, job: Any) -> None:
         raise Fault(f"it cannot be sent to a worker process: {describe_exception(error)}. Use workers=0.") from error
 
 
+def _share(whole: Any, lanes: slice) -> Any:
+    if isinstance(whole, dict):
+        return {name: _share(part, lanes) for name, part in whole.items()}
+    return None if whole is None else whole[lanes]
+
+
 def _concatenate(parts: Any) -> Any:
     if isinstance(parts[0], dict):
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        return {name: _concatenate([part[name] for part in parts]) for name in parts[0]}
+    if isinstance(parts[0], tuple):
+        return type(parts[0])(*map(_concatenate, zip(*parts, strict=True)))
     return np.concatenate(parts)

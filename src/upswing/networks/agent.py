@@ -8,20 +8,26 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from upswing.core.spaces import Arrays, Layout
+from upswing.core.spaces import MASK, MEMORY, Arrays, Layout
 from upswing.maths.distributions import Joint, RawAction
 from upswing.networks.critics import Critic, CriticDesign, create_critic
-from upswing.networks.encoder import Encoder
+from upswing.networks.encoder import Encoder, Images, side_by_side
 from upswing.networks.layers import Builder
-from upswing.networks.policy import Policy
+from upswing.networks.memory import Runs
+from upswing.networks.policy import Memory, Policy, rows_of
 
 
 class Inputs(NamedTuple):
     """What the networks read of n states. Algorithms pass it along and never look inside."""
 
-    features: Float[Array, "n size"]
+    features: Float[Array, "n size"] | None
+    images: Images
     privileged: Float[Array, "n extra"] | None
+    privileged_images: Images
     mask: Any
+    memory: Memory
+    """As it was before each step, when the step was taken."""
+    runs: Runs | None = None
     hidden: Float[Array, "n width"] | None = None
     reading: Array | None = None
     """With `hidden`, the work that `Agent.read` has already done."""
@@ -33,18 +39,20 @@ class Agent(eqx.Module):
     privileged: Encoder | None
     """Encodes the observation keys that only the critic sees."""
     shared_trunk: bool = eqx.field(static=True)
+    memory_span: int = eqx.field(static=True)
 
     @classmethod
     def create(cls, policy: Policy, privileged: Layout, design: CriticDesign, builder: Builder) -> "Agent":
-        encoder = Encoder.create(privileged, policy.encoder.normalise) if privileged.leaves else None
-        critic = create_critic(policy, encoder.size if encoder else 0, design, builder)
-        return cls(policy, critic, encoder, design.shared_trunk)
+        like = policy.encoder
+        encoder = Encoder.create(privileged, like.normalise, like.frames, like.convolve) if privileged.leaves else None
+        critic = create_critic(policy, encoder, design, builder)
+        return cls(policy, critic, encoder, design.shared_trunk, builder.settings.memory_span)
 
-    def inputs(self, observation: Arrays, mask: Any = None) -> Inputs:
-        """Encode raw observations. All their leading axes become one."""
-        privileged = self.privileged(observation) if self.privileged else None
-        mask = None if mask is None else mask.reshape(-1, mask.shape[-1])
-        return Inputs(self.policy.encoder(observation), privileged, mask)
+    def inputs(self, view: Arrays) -> Inputs:
+        """Encode a rollout's observations. All their leading axes become one."""
+        seen, hidden = self.policy.encoder, self.privileged
+        privileged = (hidden(view), hidden.images(view)) if hidden else (None, ())
+        return Inputs(seen(view), seen.images(view), *privileged, rows_of(view, MASK), rows_of(view, MEMORY))
 
     def read(self, inputs: Inputs) -> Inputs:
         """The inputs with the work done that depends only on the state. They then suit no other agent.
@@ -76,11 +84,11 @@ class Agent(eqx.Module):
     def squared_slope(self, inputs: Inputs, action: RawAction) -> Float[Array, " n"]:
         """‖∇ prediction‖², with respect to the state's features and the continuous part of the action."""
 
-        def total(point: tuple[Array, RawAction]) -> Array:
+        def total(point: tuple[Array | None, RawAction]) -> Array:
             return self.prediction(inputs._replace(features=point[0], hidden=None, reading=None), point[1]).sum()
 
         slopes = jax.tree.leaves(eqx.filter_grad(total)((inputs.features, action)))
-        return jnp.sum(jnp.square(jnp.concatenate(slopes, axis=1)), axis=1)
+        return sum((jnp.sum(jnp.square(slope), axis=1) for slope in slopes), jnp.zeros(len(action[0])))
 
     @property
     def encoders(self) -> tuple[Any, Any]:
@@ -92,12 +100,20 @@ class Agent(eqx.Module):
         )
 
     def _hidden(self, inputs: Inputs) -> Array:
-        return self.policy.actor.body(inputs.features) if inputs.hidden is None else inputs.hidden
+        if inputs.hidden is not None:
+            return inputs.hidden
+        return self.policy.hidden(inputs.features, inputs.images, inputs.memory, inputs.runs)[0]
 
     def _reading(self, inputs: Inputs) -> Array:
+        """A critic apart from the trunk has its own eyes. It reads the actor's memory, and cannot change it."""
         if inputs.reading is not None:
             return inputs.reading
-        states = self._hidden(inputs) if self.shared_trunk else inputs.features
-        if inputs.privileged is not None:
-            states = jnp.concatenate([states, inputs.privileged], axis=1)
-        return self.critic.read(states)
+        count = len(self.critic.eyes) - len(inputs.privileged_images)
+        parts: list[Array | None]
+        if self.shared_trunk:
+            parts = [self._hidden(inputs)]
+        else:
+            parts = [inputs.features, *self.policy.encoder.look(self.critic.eyes[:count], inputs.images), inputs.memory]
+        if self.privileged:
+            parts += [inputs.privileged, *self.privileged.look(self.critic.eyes[count:], inputs.privileged_images)]
+        return self.critic.read(side_by_side(*parts))

@@ -12,9 +12,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from upswing.maths.distributions import Joint
+from upswing.networks.encoder import Encoder
 from upswing.networks.heads import ChoiceHead
 from upswing.networks.layers import Body, Builder, Dense
 from upswing.networks.policy import Policy
+from upswing.networks.vision import Eye
 
 States = Float[Array, "n size"]
 Reading = Float[Array, "n read"]
@@ -36,6 +38,7 @@ class ValueCritic(eqx.Module):
 
     body: Body
     output: Dense
+    eyes: tuple[Eye, ...]
 
     def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> None:
         return None
@@ -58,6 +61,7 @@ class ExactQCritic(eqx.Module):
 
     body: Body
     output: Dense
+    eyes: tuple[Eye, ...]
 
     def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> Float[Array, "n actions"]:
         return jnp.exp(old.parts[0].log_probs[:, 0])
@@ -80,6 +84,7 @@ class SampledQCritic(eqx.Module):
 
     body: Body
     output: Dense
+    eyes: tuple[Eye, ...]
     samples: int = eqx.field(static=True)
 
     def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> Float[Array, "n samples described"]:
@@ -106,12 +111,15 @@ Critic = Any
 """One of the three critics above."""
 
 
-def create_critic(policy: Policy, privileged_size: int, design: CriticDesign, builder: Builder) -> Critic:
+def create_critic(policy: Policy, privileged: Encoder | None, design: CriticDesign, builder: Builder) -> Critic:
     first = policy.heads[0]
     exact = design.action_values and isinstance(first, ChoiceHead) and len(first.choices) == 1
     sampled = design.action_values and not exact
-    extra = privileged_size + (sum(head.described_size for head in policy.heads) if sampled else 0)
-    width = policy.actor.body.width if design.shared_trunk else policy.encoder.size
+    pictures = (*(() if design.shared_trunk else policy.encoder.pictures), *(privileged.pictures if privileged else ()))
+    eyes = tuple(Eye.create(picture, builder) for picture in pictures)
+    extra = sum(eye.width for eye in eyes) + (privileged.size if privileged else 0)
+    extra += sum(head.described_size for head in policy.heads) if sampled else 0
+    width = policy.actor.body.width if design.shared_trunk else policy.encoder.size + policy.recall.width
     body: Body
     if design.normalised_sizes is not None:
         body = builder.normalised_mlp(width + extra, design.normalised_sizes)
@@ -122,5 +130,5 @@ def create_critic(policy: Policy, privileged_size: int, design: CriticDesign, bu
         body = builder.body(width + extra)
     output = builder.dense(body.width, 1 + first.outputs if exact else 1, gain=0)
     if sampled:
-        return SampledQCritic(body, output, design.samples)
-    return ExactQCritic(body, output) if exact else ValueCritic(body, output)
+        return SampledQCritic(body, output, eyes, design.samples)
+    return ExactQCritic(body, output, eyes) if exact else ValueCritic(body, output, eyes)

@@ -15,24 +15,13 @@ from jaxtyping import Array, Float, ScalarLike
 from upswing.core.spaces import Arrays
 from upswing.maths.statistics import Moments
 from upswing.networks.agent import Agent
-from upswing.networks.encoder import Encoder
+from upswing.networks.encoder import Encoder, side_by_side
 from upswing.networks.layers import MLP, Dense
 
 Features = Float[Array, " size"]
 
 # The limits keep a rollout in which next to nothing varies from blowing up its noise.
 _FINEST_FEATURE, _FINEST_REWARD = 1 / 10, 1 / 30
-
-
-class _Focused(eqx.Module):
-    """An encoder whose features are centred and stretched once more."""
-
-    encoder: Encoder
-    centre: Features
-    spread: Features
-
-    def __call__(self, observation: Arrays) -> Float[Array, "n size"]:
-        return (self.encoder(observation) - self.centre) / self.spread
 
 
 def reward_unit(local_scale: ScalarLike, running_scale: ScalarLike) -> Array:
@@ -51,17 +40,18 @@ def focus(agent: Agent, observation: Arrays, weight: Float[Array, " n"]) -> Agen
     boxes = encoder.moments.mean.size
     if not (encoder.normalise and boxes and isinstance(body, MLP) and body.layers):
         return agent
-    local, one_hot = Moments.empty(boxes).merge(encoder(observation)[:, :boxes], weight), (0, encoder.size - boxes)
+    features, one_hot = side_by_side(encoder(observation)), (0, encoder.size - boxes)
+    local = Moments.empty(boxes).merge(features[:, :boxes], weight)
     centre = jnp.pad(local.mean, one_hot)
     spread = jnp.pad(jnp.clip(jnp.sqrt(local.variance), _FINEST_FEATURE, 1), one_hot, constant_values=1)
-    return _substitute(agent, _Focused(encoder, centre, spread), centre, spread)
+    return _substitute(agent, dataclasses.replace(encoder, focus=(centre, spread)), centre, spread)
 
 
 def unfocus(agent: Agent) -> Agent:
-    focused = agent.policy.encoder
-    if not isinstance(focused, _Focused):
+    if agent.policy.encoder.focus is None:
         return agent
-    return _substitute(agent, focused.encoder, -focused.centre / focused.spread, 1 / focused.spread)
+    centre, spread = agent.policy.encoder.focus
+    return _substitute(agent, dataclasses.replace(agent.policy.encoder, focus=None), -centre / spread, 1 / spread)
 
 
 def carry_over(agent: Agent, moved: Encoder, observation: Arrays, weight: Float[Array, " n"]) -> Agent:
@@ -70,13 +60,14 @@ def carry_over(agent: Agent, moved: Encoder, observation: Arrays, weight: Float[
     The running mean drifts for the whole run, and would otherwise drag a learned set point along with it.
     """
     encoder, body = agent.policy.encoder, agent.policy.actor.body
-    if not (encoder.normalise and isinstance(body, MLP) and body.layers):
+    before, after = encoder(observation), moved(observation)
+    if before is None or after is None or not (encoder.normalise and isinstance(body, MLP) and body.layers):
         return agent
-    shift = weight @ (encoder(observation) - moved(observation)) / jnp.maximum(weight.sum(), 1)
+    shift = weight @ (before - after) / jnp.maximum(weight.sum(), 1)
     return _substitute(agent, moved, shift, jnp.ones_like(shift))
 
 
-def _substitute(agent: Agent, encoder: Encoder | _Focused, centre: Features, spread: Features) -> Agent:
+def _substitute(agent: Agent, encoder: Encoder, centre: Features, spread: Features) -> Agent:
     """Rewrite the layers that read the features x, so that they read y, where x = centre + spread·y."""
 
     def readers(agent: Agent) -> list[Dense]:
@@ -84,9 +75,9 @@ def _substitute(agent: Agent, encoder: Encoder | _Focused, centre: Features, spr
         return [body.layers[0] for body in bodies if isinstance(body, MLP)]
 
     def rewrite(layer: Dense) -> Dense:
-        # A critic reads more after the features: its own keys, and the action.
+        # More may come after the features: images and, for a critic, its own keys and the action.
         read, rest = layer.weight[: len(centre)], layer.weight[len(centre) :]
         return Dense(jnp.concatenate([read * spread[:, None], rest]), layer.bias + centre @ read)
 
     agent = eqx.tree_at(readers, agent, replace_fn=rewrite)
-    return dataclasses.replace(agent, policy=dataclasses.replace(agent.policy, encoder=encoder))  # type: ignore[arg-type]
+    return dataclasses.replace(agent, policy=dataclasses.replace(agent.policy, encoder=encoder))

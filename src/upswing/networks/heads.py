@@ -14,6 +14,7 @@ from jaxtyping import Array, PRNGKeyArray
 from upswing.core.errors import SettingError
 from upswing.core.spaces import Arrays, Layout, Leaf
 from upswing.maths.distributions import Beta, Categorical, Gaussian
+from upswing.maths.noise import correlated_normal, normal_to_gumbel
 from upswing.networks.encoder import one_hot
 
 # Above the finite logit of an excluded option, which would otherwise win when raw inputs drive every output down.
@@ -52,9 +53,11 @@ class BoxHead:
         squashed = tuple(self.bounded.tolist()) if self.family == "squashed" else ()
         return Gaussian(outputs, log_std + jnp.zeros_like(outputs), squashed)
 
-    def noise(self, key: PRNGKeyArray, shape: tuple[int, ...], antithetic: bool) -> Array:
+    def noise(self, key: PRNGKeyArray, shape: tuple[int, ...], antithetic: bool, correlation: Any) -> Array:
         if self.family == "beta":
             return jax.random.bits(key, (*shape, 2), jnp.uint32)
+        if correlation is not None:
+            return correlated_normal(key, (*shape, self.dimensions), correlation)
         if not antithetic:
             return jax.random.normal(key, (*shape, self.dimensions), jnp.float32)
         half = jax.random.normal(key, ((shape[0] + 1) // 2, *shape[1:], self.dimensions), jnp.float32)
@@ -108,7 +111,9 @@ class ChoiceHead:
             outputs = jnp.maximum(outputs, _LEAST_LOGIT)
         return Categorical.from_logits(self._pad(outputs), allowed)
 
-    def noise(self, key: PRNGKeyArray, shape: tuple[int, ...], antithetic: bool) -> Array:
+    def noise(self, key: PRNGKeyArray, shape: tuple[int, ...], antithetic: bool, correlation: Any) -> Array:
+        if correlation is not None:
+            return normal_to_gumbel(correlated_normal(key, (*shape, *self.real.shape), correlation))
         return jax.random.gumbel(key, (*shape, *self.real.shape), jnp.float32)
 
     def describe(self, raw: Array) -> Array:

@@ -1,6 +1,5 @@
 """The policy: everything between a raw observation and a legal action."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -11,12 +10,17 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from upswing.core import references
 from upswing.core.errors import UpswingError
-from upswing.core.programs import as_key
-from upswing.core.spaces import Arrays, Layout, ShapeError
+from upswing.core.spaces import MASK, MEMORY, Arrays, Layout
 from upswing.maths.distributions import Joint, RawAction
-from upswing.networks.encoder import Encoder
-from upswing.networks.heads import BoxHead, ChoiceHead, Head, heads_of
+from upswing.networks.acting import StatefulPolicy
+from upswing.networks.encoder import Encoder, Images, side_by_side
+from upswing.networks.heads import BoxHead, Head, heads_of
 from upswing.networks.layers import MLP, Body, Builder, Dense
+from upswing.networks.memory import GRU, Runs
+from upswing.networks.recall import Recall
+from upswing.networks.vision import Eye
+
+Memory = Float[Array, "n width"] | None
 
 
 class Actor(eqx.Module):
@@ -25,10 +29,12 @@ class Actor(eqx.Module):
     body: Body
     output: Dense
     log_std: Float[Array, " d"]
+    eyes: tuple[Eye, ...]
+    memory: GRU | None
 
 
 class Policy(eqx.Module):
-    """A trained policy. `act` is its public method; training and export use the same parts that it does."""
+    """A trained policy. `act` and `stateful` are public; training and export use the same parts that they do."""
 
     encoder: Encoder
     actor: Actor
@@ -37,20 +43,27 @@ class Policy(eqx.Module):
     rescale_actions: bool = eqx.field(static=True)
     learn_std: bool = eqx.field(static=True)
     network_name: str | None = eqx.field(static=True)
+    masked: bool = eqx.field(static=True)
+    """Whether it was trained with action masks."""
 
     @classmethod
-    def create(cls, observation: Layout, action: Layout, builder: Builder) -> "Policy":
+    def create(cls, observation: Layout, action: Layout, builder: Builder, masked: bool = False) -> "Policy":
         settings = builder.settings
-        encoder = Encoder.create(observation, settings.normalise_observations)
+        frames = settings.frame_stack or 1
+        encoder = Encoder.create(observation, settings.normalise_observations, frames, settings.convolve)
         heads = heads_of(action, settings.distribution, settings.rescale_actions)
-        body = builder.body(encoder.size)
+        eyes = tuple(Eye.create(picture, builder) for picture in encoder.pictures)
+        body = builder.body(encoder.size + sum(eye.width for eye in eyes))
+        memory = GRU.create(body.width, builder) if settings.memory == "gru" else None
         # With a zero output the first rollout does not depend on the normaliser, which has seen nothing yet.
         output = builder.dense(body.width, sum(head.outputs for head in heads), gain=0)
         normals = sum(head.dimensions for head in heads if isinstance(head, BoxHead) and head.family != "beta")
         log_std: Any = np.full(normals, np.log(settings.initial_std), np.float32)
         name = None if settings.network is None else references.name_of(settings.network)
-        actor = Actor(body, output, log_std)
-        return cls(encoder, actor, action, settings.distribution, settings.rescale_actions, settings.learn_std, name)
+        actor = Actor(body, output, log_std, eyes, memory)
+        return cls(
+            encoder, actor, action, settings.distribution, settings.rescale_actions, settings.learn_std, name, masked
+        )
 
     def act(self, observation: Any, mask: Any = None, sample: bool = False, *, seed: int | None = None) -> Any:
         """The action for one raw observation, or a batch of actions for a batch, in the env's own types.
@@ -58,11 +71,20 @@ class Policy(eqx.Module):
         `mask` is true for each legal option of the discrete actions, laid side by side. With `sample` the action
         is drawn from the policy, repeatably if `seed` is given; otherwise it is the deterministic one.
         """
-        arrays, batched = self._read(observation)
-        key = np.random.SeedSequence(seed).generate_state(2) if sample else None
-        rows = len(next(iter(arrays.values())))
-        actions = self.in_env_types(_act(self, arrays, self._read_mask(mask, rows), key))
-        return self.action_layout.join(actions) if batched else self.action_layout.join_row(actions, 0)
+        if self.recall:
+            raise UpswingError(
+                "This policy depends on earlier steps. Use actor = policy.stateful(), then actor.act(observation) at "
+                "each step and actor.reset() between episodes."
+            )
+        return self.stateful().act(observation, mask, sample, seed=seed)
+
+    def stateful(self) -> StatefulPolicy:
+        """An object with the same `act` and a `reset`, which keeps the memory and the stacked frames."""
+        return StatefulPolicy(self)
+
+    @property
+    def recall(self) -> Recall:
+        return Recall(self.encoder.frames, self.actor.memory.width if self.actor.memory else 0)
 
     @property
     def heads(self) -> tuple[Head, ...]:
@@ -72,10 +94,15 @@ class Policy(eqx.Module):
     def architecture(self) -> dict[str, Any]:
         """The network settings that rebuild this policy's structure."""
         body = self.actor.body
-        layers = {}
+        layers: dict[str, Any] = {}
         if isinstance(body, MLP):
             layers = {"hidden_sizes": [len(layer.bias) for layer in body.layers], "activation": body.activation}
+        if self.actor.eyes:
+            layers |= {"conv_width": len(self.actor.eyes[0].convolutions[0].bias)}
         return layers | {
+            "convolve": self.encoder.convolve,
+            "frame_stack": self.encoder.frames,
+            "memory": "gru" if self.actor.memory else "none",
             "network": self.network_name,
             "distribution": self.family,
             "learn_std": self.learn_std,
@@ -83,8 +110,17 @@ class Policy(eqx.Module):
             "rescale_actions": self.rescale_actions,
         }
 
-    def outputs(self, features: Float[Array, "n size"]) -> Float[Array, "n outputs"]:
-        return self.actor.output(self.actor.body(features))
+    def hidden(self, features: Array | None, images: Images, memory: Memory, runs: Runs | None) -> tuple[Array, Memory]:
+        """What the output layer reads, and the next memory. The memory is added to the last hidden layer."""
+        hidden = self.actor.body(side_by_side(features, *self.encoder.look(self.actor.eyes, images)))
+        if self.actor.memory is None or memory is None:
+            return hidden, None
+        memory = self.actor.memory(hidden, memory, runs)
+        return hidden + memory, memory
+
+    def outputs(self, view: Arrays) -> tuple[Float[Array, "n outputs"], Memory]:
+        hidden, memory = self.hidden(self.encoder(view), self.encoder.images(view), rows_of(view, MEMORY), None)
+        return self.actor.output(hidden), memory
 
     def distribution_from(self, outputs: Float[Array, "n outputs"], mask: Any = None) -> Joint:
         log_std = self.actor.log_std if self.learn_std else jax.lax.stop_gradient(self.actor.log_std)
@@ -94,31 +130,39 @@ class Policy(eqx.Module):
             start += head.outputs
         return Joint(tuple(parts))
 
-    def distribution(self, observation: Arrays, mask: Any = None) -> Joint:
-        return self.distribution_from(self.outputs(self.encoder(observation)), mask)
+    def respond(self, view: Arrays) -> tuple[Joint, Memory]:
+        outputs, memory = self.outputs(view)
+        return self.distribution_from(outputs, rows_of(view, MASK)), memory
 
-    def noise(self, key: PRNGKeyArray, shape: tuple[int, ...], antithetic: bool = False) -> tuple[Array, ...]:
-        """Noise for `shape` samples. Antithetic noise mirrors a Gaussian's along the first axis."""
+    def distribution(self, view: Arrays) -> Joint:
+        return self.respond(view)[0]
+
+    def noise(
+        self, key: PRNGKeyArray, shape: tuple[int, ...], antithetic: bool = False, correlation: Any = None
+    ) -> tuple[Array, ...]:
+        """Noise for `shape` samples. Along the first axis it may be mirrored, for a Gaussian, or correlated."""
         keys = [key] if len(self.heads) == 1 else jax.random.split(key)
-        return tuple(head.noise(own, shape, antithetic) for head, own in zip(self.heads, keys, strict=True))
+        return tuple(
+            head.noise(own, shape, antithetic, correlation) for head, own in zip(self.heads, keys, strict=True)
+        )
 
     def describe(self, action: RawAction) -> Float[Array, "n described"]:
         return jnp.concatenate([head.describe(raw) for head, raw in zip(self.heads, action, strict=True)], axis=1)
 
-    def overshoot(self, distribution: Joint) -> Float[Array, " n"] | float:
+    def overshoot(self, distribution: Joint) -> Array:
         head = self.heads[0]
-        return head.overshoot(distribution.parts[0]) if isinstance(head, BoxHead) else 0.0
+        return head.overshoot(distribution.parts[0]) if isinstance(head, BoxHead) else jnp.zeros(())
 
     def to_env(self, action: RawAction) -> Arrays:
         parts = [head.to_env(raw) for head, raw in zip(self.heads, action, strict=True)]
         return {name: array for part in parts for name, array in part.items()}
 
-    def decide(self, observation: Arrays, mask: Any = None, key: PRNGKeyArray | None = None) -> Arrays:
-        """Legal actions for a batch: sampled with `key`, deterministic without."""
-        distribution = self.distribution(observation, mask)
+    def decide(self, view: Arrays, key: PRNGKeyArray | None = None) -> tuple[Arrays, Memory]:
+        """Legal actions for a batch, sampled with `key` and deterministic without, and the next memory."""
+        distribution, memory = self.respond(view)
         if key is None:
-            return self.to_env(distribution.mode())
-        return self.to_env(distribution.sample(self.noise(key, (len(next(iter(observation.values()))),))))
+            return self.to_env(distribution.mode()), memory
+        return self.to_env(distribution.sample(self.noise(key, jax.tree.leaves(distribution)[0].shape[:1]))), memory
 
     def in_env_types(self, actions: Arrays) -> Arrays:
         """Writable NumPy copies of a batch of actions, each in its space's dtype."""
@@ -131,48 +175,7 @@ class Policy(eqx.Module):
             arrays[leaf.name] = array
         return arrays
 
-    def _read(self, observation: Any) -> tuple[Arrays, bool]:
-        """A checked batch from what a caller gave, and whether the caller gave a batch."""
-        layout = self.encoder.layout
-        first = layout.leaves[0]
-        container = () if not first.path else Mapping if isinstance(first.path[0], str) else tuple
-        listed = isinstance(observation, list) and all(isinstance(row, container) for row in observation)
-        try:
-            shape = () if listed else first.pick(observation).shape
-            if len(shape) > len(first.shape):
-                arrays, batched = layout.split(observation, shape[0]), True
-            else:
-                rows = observation if listed else [observation]
-                arrays, batched = layout.zeros(len(rows)), listed
-                for index, row in enumerate(rows):
-                    layout.write(row, arrays, index)
-        except ShapeError as error:
-            raise UpswingError(f"The policy cannot read this observation: {error}. It takes: {layout}.") from None
-        if fault := layout.find_fault(arrays):
-            raise UpswingError(f"The policy cannot read this observation: {fault[1]}.")
-        return arrays, batched
 
-    def _read_mask(self, mask: Any, rows: int) -> np.ndarray | None:
-        if mask is None:
-            return None
-        head = self.heads[-1]
-        if not isinstance(head, ChoiceHead):
-            raise UpswingError("This policy has no discrete actions to mask.")
-        wanted = f"It needs {head.outputs} entries per observation: the options of each choice, side by side."
-        try:
-            mask = np.asarray(mask, bool)
-        except ValueError:
-            raise UpswingError(f"The mask is ragged. {wanted}") from None
-        if mask.shape not in ((head.outputs,), (rows, head.outputs)):
-            raise UpswingError(f"The mask has shape {mask.shape}. {wanted}")
-        mask = np.broadcast_to(mask, (rows, head.outputs))
-        if not (mask[:, head.source] & head.real).any(axis=-1).all():
-            raise UpswingError("The mask leaves no legal action.")
-        return mask
-
-
-@jax.jit
-def _act(policy: Policy, observation: Arrays, mask: Any, key: Any) -> Arrays:
-    # An accelerator's default precision would give other actions than a CPU or an ONNX runtime does.
-    with jax.default_matmul_precision("highest"):
-        return policy.decide(observation, mask, None if key is None else as_key(key))
+def rows_of(view: Arrays, key: str) -> Any:
+    """A view's mask or memory with its leading axes as one, or None."""
+    return view[key].reshape(-1, view[key].shape[-1]) if key in view else None

@@ -21,9 +21,16 @@ class AlgorithmSettings:
     )
     gae_lambda: float = setting(0.95, "GAE's λ: 0 trusts the critic, 1 the rewards.", at_least=0, at_most=1)
     scale_rewards: bool = setting(True, "Divide rewards by the running deviation of the discounted return.")
+    clip_rewards: bool = setting(False, "Learn from each reward's sign. Reported returns stay raw.")
     focus: bool = setting(True, "Make each update in the units of its own rollout, where those are finer.")
     normalise_advantages: bool = setting(True, "Give advantages zero mean and unit variance.")
     entropy_weight: float = setting(0.0, "The weight of the entropy bonus.", at_least=0)
+    noise_correlation: float | None = setting(
+        None, "How much of one step's exploration noise stays for the next, such as 0.9.", at_least=0, at_most=1
+    )
+    novelty_weight: float | None = setting(
+        None, "The weight of a bonus for unfamiliar states, where 1 matches the scaled rewards.", at_least=0
+    )
     learning_rate: float = setting(Schedule("linear:1e-3:0"), "Adam's step size (in trpo, the critic's).", at_least=0)
     epochs: int = setting(10, "Passes over each rollout (in vpg and trpo, the critic's).", at_least=1, at_most=10**6)
     minibatch_size: int = setting(128, "The most samples in one gradient step.", at_least=2)

@@ -7,6 +7,8 @@ from upswing.settings.fields import Code, setting
 
 CODE_SETTINGS = ("env", "algo", "network", "surrogate")
 """Those that may name a file of the user's."""
+PATH_SETTINGS = (*CODE_SETTINGS, "warm_start", "opponent")
+RANDOM_OPPONENT = "random"
 _INCIDENTAL = (
     "seed", "preset", "checkpoint_every", "report", "tensorboard", "compilation_cache", "workers", "worker_timeout"
 )  # fmt: skip
@@ -49,6 +51,17 @@ class EnvSettings:
     )
     observation_keys: tuple[str, ...] = setting((), "The observation keys that the policy sees. Left out: all.")
     critic_keys: tuple[str, ...] = setting((), "Observation keys that only the critic sees.")
+    action_masks: bool = setting(True, "Honour the env's action mask, if it gives one.")
+    atari_protocol: bool = setting(True, "Give an Atari game random starts, 4 frames a step, and 84×84 grey pictures.")
+    sharing: Literal["group", "all", "none"] = setting(
+        "group", "Which agents share a policy. A group has the same spaces, and names that differ only in a number."
+    )
+    central_critic: bool = setting(False, "With several agents, the critic also reads the env's state().")
+    self_play: bool = setting(False, "In a game of two sides, train one policy against its own past snapshots.")
+    opponent: str | None = setting(
+        None,
+        "A game's other side: random, or a saved policy. With self_play it only evaluates. Left out: random there.",
+    )
     workers: int | None = setting(
         None, "Processes that step host envs; 0 steps them in this one. Left out: by the env's speed.", at_least=0
     )
@@ -65,6 +78,16 @@ class NetworkSettings:
         "orthogonal", "orthogonal starts the policy's output at zero; uniform is PyTorch's default."
     )
     network: Code | None = setting(None, "Your own Equinox network, in place of the hidden layers.")
+    convolve: bool = setting(True, "Read each image in the observation through convolutions.")
+    conv_width: int = setting(16, "Channels of an image's first convolution. Later layers grow with it.", at_least=1)
+    frame_stack: int | None = setting(
+        None,
+        "The policy sees this many of the latest observations. Left out: 4 for Atari, or else 1.",
+        at_least=1,
+        at_most=1024,
+    )
+    memory: Literal["none", "gru"] = setting("none", "A recurrent layer after the hidden ones, as wide as the last.")
+    memory_span: int = setting(32, "Consecutive steps through which the memory's gradient flows.", at_least=1)
     distribution: Literal["gaussian", "squashed", "beta"] = setting("gaussian", "The distribution of Box actions.")
     initial_std: float = setting(0.6, "A Gaussian's first standard deviation, before rescaling.", above=0)
     learn_std: bool = setting(True, "Learn that standard deviation.")

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from upswing.algorithms.novelty import Novelty
 from upswing.collect.collector import CollectorState
-from upswing.collect.episodes import Episodes
+from upswing.core.clock import Clock
 from upswing.core.errors import StorageError
 from upswing.maths.returns import RewardScaler
 from upswing.networks.agent import Agent
@@ -17,17 +18,22 @@ class LearnerState(NamedTuple):
     agent: Agent
     algorithm: Any
     rewards: RewardScaler
+    novelty: Novelty | None = None
 
 
 class RunState(NamedTuple):
     """No random state is here: every key is derived from the seed and the iteration."""
 
-    learner: LearnerState
+    learner: Any
+    """A `LearnerState` or, with several agents, one for each group."""
     collector: CollectorState
-    episodes: Episodes
+    episodes: Any
+    """The `Episodes` under way, in the same form."""
     step: int = 0
     iteration: int = 0
     reached_target: bool = False
+    snapshots: Any = None
+    """In self-play, the past policies."""
 
 
 class Checkpoint(NamedTuple):
@@ -42,22 +48,24 @@ class Checkpoint(NamedTuple):
     def restore(self, template: RunState) -> RunState:
         """The stored state, in the structure of a fresh one."""
         try:
-            learner, arrays, episodes = (fill_arrays(v, self.tensors, name) for name, v in _trees(template).items())
+            trees = {name: fill_arrays(tree, self.tensors, name) for name, tree in _trees(template).items()}
         except ValueError as error:
             raise StorageError(
                 f"{self.path} does not fit this run's env and settings: {error}. Undo the change, or start a new run."
             ) from error
-        counters = (self.header[name] for name in ("step", "iteration", "reached_target"))
-        return RunState(learner, CollectorState(arrays, self.header["saved_envs"]), episodes, *counters)
+        collector = CollectorState(trees.pop("collector"), self.header["saved_envs"])
+        counters = {name: self.header[name] for name in ("step", "iteration", "reached_target")}
+        return RunState(collector=collector, **trees, **counters)
 
 
-def write_checkpoint(path: Path, state: RunState, seed: int, seconds: dict[str, float]) -> None:
+def write_checkpoint(path: Path, state: RunState, seed: int, clock: Clock) -> None:
     header = {
         "seed": seed,
         "step": state.step,
         "iteration": state.iteration,
         "reached_target": state.reached_target,
-        "seconds": seconds,
+        "seconds": clock.split(),
+        "cpu_seconds": clock.cpu_seconds,
         "saved_envs": state.collector.saved_envs,
     }
     tensors = {key: array for name, tree in _trees(state).items() for key, array in name_arrays(tree, name).items()}
@@ -65,4 +73,9 @@ def write_checkpoint(path: Path, state: RunState, seed: int, seconds: dict[str, 
 
 
 def _trees(state: RunState) -> dict[str, Any]:
-    return {"learner": state.learner, "collector": state.collector.arrays, "episodes": state.episodes}
+    return {
+        "learner": state.learner,
+        "collector": state.collector.arrays,
+        "episodes": state.episodes,
+        "snapshots": state.snapshots,
+    }

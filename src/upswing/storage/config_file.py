@@ -10,6 +10,7 @@ import tomli_w
 
 from upswing.core import references
 from upswing.core.errors import SettingError
+from upswing.settings.run import RANDOM_OPPONENT
 from upswing.settings.schedule import Schedule
 from upswing.storage.files import check_version, write_atomically
 
@@ -42,8 +43,9 @@ def tidy_settings(table: dict[str, Any], folder: Path, where: str) -> dict[str, 
     values = {key.replace("-", "_"): references.anchor(value, folder) for key, value in table.items()}
     if len(values) < len(table):
         raise SettingError(f"{where} gives one setting twice, with a hyphen and with an underscore.")
-    if isinstance(start := values.get("warm_start"), str) and (folder / start).exists():
-        values["warm_start"] = str(folder / start)
+    for name in ("warm_start", "opponent"):
+        if isinstance(path := values.get(name), str) and path != RANDOM_OPPONENT and (folder / path).exists():
+            values[name] = str(folder / path)
     return values
 
 

@@ -1,6 +1,7 @@
 """A policy as one ONNX file, which needs only onnxruntime and NumPy."""
 
 import contextlib
+import dataclasses
 import importlib
 import json
 import logging
@@ -8,44 +9,60 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import jax
 import numpy as np
 
 from upswing.core.errors import StorageError, UpswingError, describe_exception, import_extra
-from upswing.core.spaces import Leaf
+from upswing.core.spaces import MASK, MASK_KEY, MEMORY, Leaf
+from upswing.networks.acting import decide
 from upswing.networks.policy import Policy
+from upswing.networks.team import Team
 from upswing.storage.files import write_atomically
-from upswing.storage.policy_file import sample_observations
+from upswing.storage.policy_file import sample_views
 
 FORMAT_VERSION = 1
 _CHECKED_ROWS = 64
 
 
-def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
-    """Write the deterministic policy. Inputs and outputs have the names, shapes and dtypes of the spaces' leaves."""
-    if not isinstance(policy, Policy):
+def export_onnx(policy: Policy | Team, path: str | os.PathLike[str]) -> None:
+    """Write the deterministic policy. Inputs and outputs have the names, shapes and dtypes of the spaces' leaves.
+
+    A team is one file for each group, with the group's name before the suffix.
+    """
+    if not isinstance(policy, Policy | Team):
         raise UpswingError(f"export_onnx takes run.policy or load_policy(path), not a {type(policy).__name__}.")
-    path = Path(path).expanduser()
-    if path.exists() and path.suffix.lower() != ".onnx":
-        raise StorageError(
-            f"{path} exists and is not an ONNX file, so it is left as it is. Give a name that ends in .onnx."
-        )
+    files = onnx_files(policy, Path(path).expanduser())
+    for file in files:
+        if file.exists() and file.suffix.lower() != ".onnx":
+            raise StorageError(
+                f"{file} exists and is not an ONNX file, so it is left as it is. Give a name that ends in .onnx."
+            )
     with _quiet_converter():
-        write_atomically(path, _convert(policy))
+        for file, own in files.items():
+            write_atomically(file, _convert(own))
+
+
+def onnx_files(policy: Policy | Team, path: Path) -> dict[Path, Policy]:
+    if isinstance(policy, Policy):
+        return {path: policy}
+    return {path.with_stem(f"{path.stem}.{quote(name, safe='')}"): own for name, own in policy.policies.items()}
 
 
 def _convert(policy: Policy) -> bytes:
     jax2onnx, onnx, runtime = (import_extra(m, "onnx", "ONNX export") for m in ("jax2onnx", "onnx", "onnxruntime"))
     _check_converter()
-    inputs, outputs = policy.encoder.layout.leaves, policy.action_layout.leaves
+    inputs, outputs = (side.values() for side in ports(policy))
     frozen = jax.device_get(policy)
 
     def act(*arrays: Any) -> list[Any]:
-        actions = frozen.decide({leaf.name: array for leaf, array in zip(inputs, arrays, strict=True)})
-        return [actions[leaf.name] for leaf in outputs]
+        view = {leaf.name: array for leaf, array in zip(inputs, arrays, strict=True)}
+        actions, memory = frozen.decide(view | ({MASK: view[MASK] > 0} if policy.masked else {}))
+        return [memory if leaf.name == MEMORY else actions[leaf.name] for leaf in outputs]
 
-    shapes = [jax.ShapeDtypeStruct(("batch", *leaf.shape), leaf.working_dtype) for leaf in inputs]
+    # Some of onnxruntime's operators take no bytes.
+    shapes = [jax.ShapeDtypeStruct(("batch", *x.shape), "int32" if x.discrete else "float32") for x in inputs]
     try:
         model = jax2onnx.to_onnx(act, shapes, model_name="upswing_policy")
     except Exception as error:
@@ -72,11 +89,22 @@ def _quiet_converter() -> Iterator[None]:
 
 def ports(policy: Policy) -> tuple[dict[str, Leaf], dict[str, Leaf]]:
     """The file's inputs and outputs by name. ONNX lets no output share an input's name."""
-    inputs, actions = {leaf.name: leaf for leaf in policy.encoder.layout.leaves}, policy.action_layout.leaves
+    stack, width = (policy.encoder.frames,) * (policy.encoder.frames > 1), policy.recall.width
+    inputs = {x.name: dataclasses.replace(x, shape=(*stack, *x.shape)) for x in policy.encoder.layout.leaves}
+    actions, memory = policy.action_layout.leaves, Leaf(MEMORY, (), False, (width,), "float32", (), ())
+    if policy.masked:
+        inputs[_unused(MASK_KEY, inputs)] = Leaf(MASK, (), False, (policy.action_layout.options,), "bool", (), ())
+    if width:
+        inputs[_unused("memory", inputs)] = memory
     prefix = ""
     while any(prefix + leaf.name in inputs for leaf in actions):
         prefix += "action."
-    return inputs, {prefix + leaf.name: leaf for leaf in actions}
+    outputs = {prefix + leaf.name: leaf for leaf in actions}
+    return inputs, outputs | ({_unused("next_memory", inputs | outputs): memory} if width else {})
+
+
+def _unused(name: str, taken: dict[str, Leaf]) -> str:
+    return _unused(f"policy.{name}", taken) if name in taken else name
 
 
 def _check_converter() -> None:
@@ -100,9 +128,9 @@ def _give_interface(onnx: Any, graph: Any, policy: Policy) -> None:
         element = make.np_dtype_to_tensor_dtype(np.dtype(leaf.dtype))
         return make.make_tensor_value_info(name, element, ["batch", *leaf.shape])
 
-    for inner, leaf in zip(graph.input, inputs.values(), strict=True):
-        graph.node.insert(0, make.make_node("Cast", [leaf.name], [inner.name], to=inner.type.tensor_type.elem_type))
-        inner.CopyFrom(port(leaf.name, leaf))
+    for inner, (name, leaf) in zip(graph.input, inputs.items(), strict=True):
+        graph.node.insert(0, make.make_node("Cast", [name], [inner.name], to=inner.type.tensor_type.elem_type))
+        inner.CopyFrom(port(name, leaf))
     for inner, (name, leaf) in zip(graph.output, outputs.items(), strict=True):
         outer = port(name, leaf)
         cast = f"upswing/cast/{name}" if leaf.dtype == "float64" else name
@@ -118,12 +146,17 @@ def _give_interface(onnx: Any, graph: Any, policy: Policy) -> None:
 
 
 def _verify(session: Any, policy: Policy) -> None:
-    layout = policy.encoder.layout
-    sample = sample_observations(policy, _CHECKED_ROWS)
-    sample = {leaf.name: sample[leaf.name].astype(leaf.dtype) for leaf in layout.leaves}
-    expected = policy.act(layout.join(sample))
-    for leaf, found in zip(policy.action_layout.leaves, session.run(None, sample), strict=True):
-        wanted = leaf.find(expected).astype(float)
+    (inputs, outputs), view = ports(policy), sample_views(policy, _CHECKED_ROWS)
+    if policy.masked:
+        view[MASK] = np.random.default_rng(0).random((_CHECKED_ROWS, policy.action_layout.options)) < 0.8
+        view[MASK] |= ~policy.action_layout.allows_any(view[MASK])[:, None]
+    feed = {name: view[leaf.name].astype(leaf.dtype) for name, leaf in inputs.items()}
+    actions, memory = decide(
+        policy, {x.name: feed[name].astype(view[x.name].dtype) for name, x in inputs.items()}, None
+    )
+    expected = policy.in_env_types(actions) | {MEMORY: memory}
+    for leaf, found in zip(outputs.values(), session.run(None, feed), strict=True):
+        wanted = np.asarray(expected[leaf.name], float)
         close = np.isclose(found, wanted, rtol=0, atol=1e-3 * np.abs(wanted).max() + 1e-5)
         # A near tie between two options may fall either way.
         if found.shape != wanted.shape or close.mean() < 0.95:

@@ -10,33 +10,44 @@ import numpy as np
 
 from upswing.core import references
 from upswing.core.errors import StorageError
-from upswing.core.spaces import Arrays, Layout
+from upswing.core.spaces import MEMORY, Arrays, Layout
 from upswing.networks.layers import Builder
 from upswing.networks.policy import Policy
+from upswing.networks.team import Team
 from upswing.settings.run import NetworkSettings
 from upswing.storage.run_folder import POLICY, refuse_collection
-from upswing.storage.tensors import fill_arrays, name_arrays, read_tensors, write_tensors
+from upswing.storage.tensors import Tensors, fill_arrays, name_arrays, read_tensors, write_tensors
 
 FORMAT_VERSION = 1
 _SAMPLE_ROWS = 4
 
 
-def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
+def save_policy(policy: Policy | Team, path: str | os.PathLike[str]) -> None:
     """Write `policy` to one file that `load_policy` opens with no env."""
     write_policy(Path(path), policy, {})
 
 
-def write_policy(path: Path, policy: Policy, origin: dict[str, Any]) -> None:
-    observation = sample_observations(policy, _SAMPLE_ROWS)
+def write_policy(path: Path, policy: Policy | Team, origin: dict[str, Any]) -> None:
+    if isinstance(policy, Policy):
+        header, tensors = _pack(policy, "")
+    else:
+        packed = {name: _pack(own, f"{index}.") for index, (name, own) in enumerate(policy.policies.items())}
+        header = {"groups": [own | {"name": name} for name, (own, _) in packed.items()], "members": policy.members}
+        tensors = {key: array for _, own in packed.values() for key, array in own.items()}
+    write_tensors(path, "policy", FORMAT_VERSION, header | {"origin": origin}, tensors)
+
+
+def _pack(policy: Policy, prefix: str) -> tuple[dict[str, Any], Tensors]:
+    observation = sample_views(policy, _SAMPLE_ROWS)
     outputs, action = _respond(policy, observation, None)
     header = {
         "observation": policy.encoder.layout.to_json(),
         "action": policy.action_layout.to_json(),
         "architecture": policy.architecture,
-        "origin": origin,
+        "masked": policy.masked,
     }
     sample = {"observation": observation, "outputs": outputs, "action": action}
-    write_tensors(path, "policy", FORMAT_VERSION, header, name_arrays(policy, "policy") | name_arrays(sample, "sample"))
+    return header, name_arrays(policy, f"{prefix}policy") | name_arrays(sample, f"{prefix}sample")
 
 
 def read_origin(path: Path) -> dict[str, Any]:
@@ -46,7 +57,8 @@ def read_origin(path: Path) -> dict[str, Any]:
 def rename_network(path: Path, name: str) -> None:
     """For a policy that was trained beside a copy of the user's network file."""
     header, tensors = read_tensors(path, "policy", FORMAT_VERSION)
-    header["architecture"]["network"] = name
+    for own in header.get("groups", [header]):
+        own["architecture"]["network"] = name
     write_tensors(path, "policy", FORMAT_VERSION, header, tensors)
 
 
@@ -61,14 +73,24 @@ def policy_path(path: str | os.PathLike[str]) -> Path:
     return path / POLICY if path.is_dir() else path
 
 
-def load_policy(path: str | os.PathLike[str], *, network: Any = None, allow_code: bool = False) -> Policy:
-    """Open a policy file, or a run folder's final policy.
+def load_policy(path: str | os.PathLike[str], *, network: Any = None, allow_code: bool = False) -> Any:
+    """Open a policy file, or a run folder's final policy. It is a `Policy`, or a `Team` if groups had one each.
 
     A policy with your own network needs that code again. Pass it as `network`, or pass `allow_code=True` to import
     what the file names. Otherwise nothing that a file names is ever run.
     """
     path = policy_path(path)
     header, tensors = read_tensors(path, "policy", FORMAT_VERSION)
+    if "groups" not in header:
+        return _unpack(path, header, tensors, "", network, allow_code)
+    groups = enumerate(header["groups"])
+    policies = {own["name"]: _unpack(path, own, tensors, f"{index}.", network, allow_code) for index, own in groups}
+    return Team(policies, tuple((agent, group) for agent, group in header["members"]))
+
+
+def _unpack(
+    path: Path, header: dict[str, Any], tensors: Tensors, prefix: str, network: Any, allow_code: bool
+) -> Policy:
     try:
         settings = NetworkSettings(**header["architecture"])
         if settings.network is not None and network is None:
@@ -76,10 +98,11 @@ def load_policy(path: str | os.PathLike[str], *, network: Any = None, allow_code
         elif settings.network is not None:
             settings = dataclasses.replace(settings, network=network)
         layouts = (Layout.from_json(header[role]) for role in ("observation", "action"))
-        policy = fill_arrays(Policy.create(next(layouts), next(layouts), Builder(settings, None)), tensors, "policy")
-        observation = fill_arrays(policy.encoder.layout.zeros(_SAMPLE_ROWS), tensors, "sample.observation")
-        outputs, action = _respond(policy, observation, tensors["sample.outputs"])
-        expected = tensors["sample.outputs"], fill_arrays(action, tensors, "sample.action")
+        blank = Policy.create(next(layouts), next(layouts), Builder(settings, None), header.get("masked", False))
+        policy, stored = fill_arrays(blank, tensors, f"{prefix}policy"), tensors[f"{prefix}sample.outputs"]
+        like = policy.recall.begin(policy.encoder.layout.zeros(_SAMPLE_ROWS))
+        outputs, action = _respond(policy, fill_arrays(like, tensors, f"{prefix}sample.observation"), stored)
+        expected = stored, fill_arrays(action, tensors, f"{prefix}sample.action")
     except (KeyError, TypeError, ValueError) as error:
         raise StorageError(f"{path} does not fit the network that it describes: {error}.") from error
     for found, wanted in zip(jax.tree.leaves((outputs, action)), jax.tree.leaves(expected), strict=True):
@@ -91,18 +114,27 @@ def load_policy(path: str | os.PathLike[str], *, network: Any = None, allow_code
     return jax.device_put(policy)
 
 
-def sample_observations(policy: Policy, rows: int) -> Arrays:
-    """A fixed batch that is spread like the observations that the policy was trained on."""
-    rng, moments = np.random.default_rng(0), jax.device_get(policy.encoder.moments)
-    boxes = moments.mean + np.sqrt(moments.variance) * rng.normal(size=(rows, moments.mean.size))
-    sample = {}
-    for leaf in policy.encoder.layout.leaves:
+def sample_views(policy: Policy, rows: int) -> Arrays:
+    """A fixed batch that is spread like what the policy was trained on."""
+    rng, encoder = np.random.default_rng(0), jax.device_get(policy.encoder)
+    boxes = encoder.moments.mean + np.sqrt(encoder.moments.variance) * rng.normal(
+        size=(rows, encoder.moments.mean.size)
+    )
+    ranges = {picture.name: own for picture, own in zip(encoder.pictures, encoder.ranges, strict=True)}
+    sample = policy.recall.begin(encoder.layout.zeros(rows))
+    for leaf in encoder.layout.leaves:
+        shape, size = sample[leaf.name].shape, encoder.frames * leaf.size
         if leaf.discrete:
-            values = np.array(leaf.low) + rng.integers(leaf.choices, size=(rows, leaf.size))
+            values = np.array(leaf.low) + rng.integers(leaf.choices, size=(rows * encoder.frames, leaf.size))
+        elif leaf.name in ranges:
+            values = rng.uniform(ranges[leaf.name].low.min(), ranges[leaf.name].high.max() + leaf.whole, shape)
         else:
-            values, boxes = boxes[:, : leaf.size], boxes[:, leaf.size :]
-            values = values.clip(0, 255) if leaf.dtype == "uint8" else values
-        sample[leaf.name] = values.reshape(rows, *leaf.shape).astype(leaf.working_dtype)
+            values, boxes = boxes[:, :size], boxes[:, size:]
+        if leaf.working_dtype == np.uint8:
+            values = values.clip(0, 1 if leaf.dtype == "bool" else 255)
+        sample[leaf.name] = values.reshape(shape).astype(leaf.working_dtype)
+    if MEMORY in sample:
+        sample[MEMORY] = rng.uniform(-1, 1, sample[MEMORY].shape).astype(np.float32)
     return sample
 
 
@@ -120,7 +152,7 @@ def _check_permission(path: Path, name: str, allow_code: bool) -> None:
 def _respond(policy: Policy, observation: Arrays, stored_outputs: Any) -> tuple[Any, Arrays]:
     """The network's outputs, and the action. That comes from the stored outputs, so no near tie can flip it."""
     with jax.default_matmul_precision("highest"):
-        outputs = policy.outputs(policy.encoder(observation))
+        outputs, _ = policy.outputs(observation)
     return outputs, policy.to_env(
         policy.distribution_from(outputs if stored_outputs is None else stored_outputs).mode()
     )

@@ -24,8 +24,9 @@ CURVE = "curve.png"
 REPORT = "report.html"
 ANIMATION = "policy.gif"
 EVENTS = "events.out.tfevents.upswing"
+SNAPSHOTS = tuple(f"snapshot-{tenth}.safetensors" for tenth in range(10))
 # A policy with no checkpoint is refused on resuming, so clearing takes the policy first.
-FILES = (SUMMARY, POLICY, BEST, CHECKPOINT, METRICS, CURVE, REPORT, ANIMATION, EVENTS, CONFIG)
+FILES = (SUMMARY, POLICY, BEST, *SNAPSHOTS, CHECKPOINT, METRICS, CURVE, REPORT, ANIMATION, EVENTS, CONFIG)
 
 INDEX, TUNING = "study.json", "tuning.json"
 """These mark a folder as a study's or a search's."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from upswing.core.errors import StorageError, UpswingError
 from upswing.settings.analysis import AnalysisSettings
-from upswing.settings.run import CODE_SETTINGS
+from upswing.settings.run import PATH_SETTINGS
 from upswing.storage import run_folder
 from upswing.storage.config_file import read_toml
 from upswing.storage.files import check_version, write_atomically
@@ -45,7 +45,7 @@ class Group:
         except UpswingError:
             return [file.name]
         # An identity names files by content, and an env that comes vectorised sets the rollout's shape.
-        compared = stored.keys() - {*CODE_SETTINGS, "warm_start", "num_envs", "rollout_steps"}
+        compared = stored.keys() - {*PATH_SETTINGS, "frame_stack", "num_envs", "rollout_steps"}
         return sorted(name for name in compared & self.identity.keys() if stored[name] != self.identity[name])
 
 

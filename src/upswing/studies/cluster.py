@@ -15,7 +15,7 @@ import distributed
 import upswing
 from upswing.core.child import Child
 from upswing.core.errors import UpswingError, describe_exception
-from upswing.settings.run import CODE_SETTINGS
+from upswing.settings.run import PATH_SETTINGS
 from upswing.storage import run_folder
 from upswing.storage.config_file import read_config
 from upswing.storage.files import write_atomically
@@ -116,14 +116,14 @@ def run_on_worker(cargo: Cargo, files: Files) -> tuple[float | None, str | None,
             write_atomically(path, content)
         here(cargo.cwd).mkdir(parents=True, exist_ok=True)
         stored = read_config(folder / run_folder.CONFIG)
-        paths = {name: stored[name] for name in (*CODE_SETTINGS, "warm_start") if stored.get(name, "").startswith("/")}
+        paths = {name: stored[name] for name in PATH_SETTINGS if stored.get(name, "").startswith("/")}
         search = os.pathsep.join([*(str(here(root)) for root in cargo.import_roots), *map(os.path.abspath, sys.path)])
         launch = functools.partial(Child, cwd=here(cargo.cwd), PYTHONPATH=search)
         with contextlib.closing(RunPool(1, lambda *position: None, exact=True, launch=launch)) as pool:
             objects = {name: _Pickled(content) for name, content in cargo.objects.items()}
             pool.submit(folder, {name: str(here(path)) for name, path in paths.items()} | objects)
             result = pool.collect()
-        for name in (run_folder.POLICY, run_folder.BEST) if "network" in paths else ():
+        for name in (run_folder.POLICY, run_folder.BEST, *run_folder.SNAPSHOTS) if "network" in paths else ():
             if (folder / name).exists():
                 rename_network(folder / name, paths["network"])
         return result.score, result.error and result.error.replace(str(mirror), ""), _read(folder)

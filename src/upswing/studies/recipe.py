@@ -14,7 +14,7 @@ from upswing.core import references
 from upswing.core.errors import SettingError
 from upswing.core.user_files import Code, code_behind, modules_behind
 from upswing.envs.maker import find_spec
-from upswing.settings.run import CODE_SETTINGS, without_incidentals
+from upswing.settings.run import CODE_SETTINGS, PATH_SETTINGS, RANDOM_OPPONENT, without_incidentals
 from upswing.storage import run_folder
 from upswing.storage.config_file import write_config
 from upswing.storage.policy_file import policy_path
@@ -57,13 +57,15 @@ class Recipe:
     def files(self) -> tuple[Path, ...]:
         start = self.config.run.warm_start
         warm = filter(Path.is_file, (policy_path(start), Path(start, run_folder.CHECKPOINT))) if start else ()
-        return (*(file for code in self.code for file in code.files), *self.listed, *warm)
+        opponent = self.config.env_settings.opponent
+        rival = () if opponent is None or opponent == RANDOM_OPPONENT else (policy_path(opponent),)
+        return (*(file for code in self.code for file in code.files), *self.listed, *warm, *rival)
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
         """Files count by their content and not their place, so a project can be moved."""
         settings = without_incidentals(self.config.stored())
-        for name in (*CODE_SETTINGS, "warm_start"):
+        for name in PATH_SETTINGS:
             if name in settings:
                 settings[name] = Path(settings[name]).name
         objects = b"".join(map(_describe, self.config.unnamed().values()))

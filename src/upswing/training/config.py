@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import tomllib
 from dataclasses import dataclass
 from importlib import resources
@@ -14,7 +15,7 @@ from upswing.core import references
 from upswing.core.errors import SettingError, nearest
 from upswing.settings.algorithms import DEFAULT_ALGORITHM
 from upswing.settings.fields import settings_of
-from upswing.settings.run import EnvSettings, NetworkSettings, RunSettings
+from upswing.settings.run import RANDOM_OPPONENT, EnvSettings, NetworkSettings, RunSettings
 from upswing.storage.config_file import read_config, storable
 
 # What other libraries call our settings. These only steer the suggestion in an error.
@@ -101,6 +102,9 @@ def resolve_config(given: dict[str, Any], file: str | os.PathLike[str] | None = 
         run = dataclasses.replace(run, eval_every=max(run.steps // 10, 10_000))
     if run.warm_start:
         run = dataclasses.replace(run, warm_start=str(Path(run.warm_start).expanduser().resolve()))
+    if env_settings.opponent not in (None, RANDOM_OPPONENT):
+        opponent = str(Path(env_settings.opponent).expanduser().resolve())
+        env_settings = dataclasses.replace(env_settings, opponent=opponent)
     return Config(env, algo, run, env_settings, network, algorithm, chosen)
 
 
@@ -115,7 +119,8 @@ def preset_for(env: Any, algo: Any) -> dict[str, Any]:
     if not (isinstance(env, str) and isinstance(algo, str)):
         return {}
     presets = tomllib.loads(resources.files("upswing.training").joinpath("presets.toml").read_text(encoding="utf-8"))
-    return presets.get(env, {}).get(algo, {})
+    tables = [item for pattern, by_algo in presets.items() if re.fullmatch(pattern, env) for item in by_algo.items()]
+    return {name: value for algos, table in tables if algo in algos.split("|") for name, value in table.items()}
 
 
 def _refuse_unknown(values: dict[str, Any], groups: tuple[type, ...], algo: Any) -> None:
@@ -127,7 +132,7 @@ def _refuse_unknown(values: dict[str, Any], groups: tuple[type, ...], algo: Any)
             raise SettingError(f"{name} is not a run's setting. Give --{name} as a flag, or to upswing.train_seeds.")
         if owners := [other for other, group in ALGORITHMS.items() if name in settings_of(group)]:
             raise SettingError(
-                f"{name} is a setting of {' and '.join(owners)}, not of {references.short_name(algo)}. "
+                f"{name} is a setting of {', '.join(owners)}, not of {references.short_name(algo)}. "
                 "Leave it out, or change algo."
             )
         if isinstance(value, dict) and value.keys() & set(known):

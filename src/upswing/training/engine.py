@@ -5,26 +5,29 @@ import dataclasses
 import logging
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from upswing.collect.collector import Collected, Collector
+from upswing.algorithms.novelty import Novelty
+from upswing.collect.collector import Collected, Collector, CollectorState
 from upswing.collect.compiled import CompiledCollector
 from upswing.collect.episodes import Episodes, follow_episodes
 from upswing.collect.host import HostCollector
 from upswing.collect.scoring import Evaluation, Scorer
 from upswing.core.clock import Clock
 from upswing.core.errors import EnvError, SettingError, StorageError
-from upswing.core.programs import start_backend
 from upswing.core.seeding import Stream, stream_key
 from upswing.envs.check import inspect_env
-from upswing.envs.source import Source, open_source
+from upswing.envs.layouts import Layouts
+from upswing.envs.source import Source
+from upswing.maths.returns import RewardScaler
 from upswing.networks.agent import Agent
 from upswing.networks.layers import Builder
 from upswing.networks.policy import Policy
-from upswing.storage.checkpoint import Checkpoint, RunState
+from upswing.storage.checkpoint import Checkpoint, LearnerState, RunState
 from upswing.training.config import Config
-from upswing.training.evaluation import open_for_policy
+from upswing.training.evaluation import load_opponent, open_for_policy
 from upswing.training.learner import Learner
 from upswing.training.memory import refuse_oversized
 from upswing.training.warm_start import warm_start
@@ -33,52 +36,69 @@ _CHECKED_STEPS, _CHECKED_SECONDS = 10, 0.5
 _log = logging.getLogger("upswing")
 
 
+def episode_columns(finished: Episodes) -> dict[str, float]:
+    if not len(finished.returns):
+        return {"episodes": 0.0}
+    means = {"episode_return": float(finished.returns.mean()), "episode_length": float(finished.lengths.mean())}
+    return {"episodes": float(len(finished.returns)), **means}
+
+
 class Engine:
     """Making one finds every mistake that can be found without compiling. `resources` closes its envs."""
 
     def __init__(
         self,
         config: Config,
+        source: Source,
         eval_env: Any,
         resources: contextlib.ExitStack,
         resuming: bool,
+        clock: Clock,
         has_spare_cores: bool = True,
     ) -> None:
-        self.clock = Clock()
-        start_backend()
-        self.source = source = open_source(config.env, config.env_settings)
-        resources.callback(source.close)
-        self.config = config = config.with_lanes(source.fixed_lanes, source.name)
-        self.seed, algorithm = config.run.seed, config.algorithm
-        refuse_oversized(config, source.layouts)
+        self.config, self.source, self.seed, self.clock = config, source, config.run.seed, clock
+        refuse_oversized(config, source)
         step_seconds = self._check(source)
         # The step time decides whether envs get worker processes.
         source.step_seconds = step_seconds if has_spare_cores else 0
-        self._agent, self._reward_moments = self._create_agent(), None
-        if config.run.warm_start and not resuming:
-            self._agent, self._reward_moments = warm_start(self._agent, config.run.warm_start)
-        policy = self._agent.policy
+        policy = self.create_learners(resuming)
         evaluated = source if eval_env is None else self._open_eval_env(eval_env, policy, resources)
         self.evaluates = bool(config.run.eval_every) and (eval_env is not None or source.fixed_lanes is None)
         if config.run.eval_every and not self.evaluates:
             _log.warning(f"{source.name} is already made, so evaluation during training needs eval_env=. It is off.")
-        self.learner = Learner(algorithm, source.layouts.observation, self.clock)
-        self.collector: Collector
-        if source.kind == "compiled":
-            self.collector = CompiledCollector(source, algorithm.num_envs, algorithm.rollout_steps, self.clock)
-        else:
-            self.collector = HostCollector(source, policy, algorithm.num_envs, algorithm.rollout_steps, self.clock)
+        self.collector = self.create_collector(policy)
         resources.callback(self.collector.close)
-        self._scorer = Scorer(evaluated, policy, config.run.eval_max_steps, self.clock)
+        self._scorer = Scorer(evaluated, policy, config.run.eval_max_steps, clock, opponent=load_opponent(evaluated))
         resources.callback(self._scorer.close)
 
+    def create_learners(self, resuming: bool) -> Any:
+        """Gives the untrained policy."""
+        self.learner = self.create_learner(self.source.layouts, self.config.algorithm.num_envs, resuming)
+        return self.learner.first.agent.policy
+
+    def create_learner(self, layouts: Layouts, lanes: int, resuming: bool, index: int = 0) -> Learner:
+        config, algorithm = self.config, self.config.algorithm.with_values({"num_envs": lanes})
+        builder = Builder(config.network, np.random.default_rng(stream_key(self.seed, Stream.NETWORKS, index)))
+        policy = Policy.create(layouts.policy, layouts.action, builder, masked=bool(layouts.mask))
+        agent = Agent.create(policy, layouts.observation.without(layouts.policy), algorithm.critic_design, builder)
+        rewards = RewardScaler.empty(lanes)
+        if config.run.warm_start and not resuming:
+            agent, moments = warm_start(agent, config.run.warm_start)
+            rewards = rewards._replace(moments=moments or rewards.moments)
+        novelty = None if algorithm.novelty_weight is None else Novelty.create(policy.encoder, lanes, builder)
+        return Learner(algorithm, layouts, LearnerState(agent, None, rewards, novelty), self.clock)
+
+    def create_collector(self, policy: Any) -> Collector:
+        algorithm = self.config.algorithm
+        kind = CompiledCollector if self.source.kind == "compiled" else HostCollector
+        return kind(self.source, policy, algorithm.num_envs, algorithm.rollout_steps, self.clock)
+
+    def fresh_state(self, envs: CollectorState) -> RunState:
+        return RunState(self.learner.start(), envs, Episodes.begin(self.config.algorithm.num_envs))
+
     def start(self, checkpoint: Checkpoint | None) -> RunState:
-        lanes, iteration = self.config.algorithm.num_envs, checkpoint.header["iteration"] if checkpoint else 0
-        learner = self.learner.start(self._agent)
-        if self._reward_moments:
-            learner = learner._replace(rewards=learner.rewards._replace(moments=self._reward_moments))
-        envs = self.collector.start(stream_key(self.seed, Stream.RESET, iteration))
-        fresh = RunState(learner, envs, Episodes.begin(lanes))
+        iteration = checkpoint.header["iteration"] if checkpoint else 0
+        fresh = self.fresh_state(self.collector.start(stream_key(self.seed, Stream.RESET, iteration)))
         if checkpoint is None:
             return fresh
         if checkpoint.header["seed"] != self.seed:
@@ -86,7 +106,7 @@ class Engine:
                 f"{checkpoint.path} is from a run with seed {checkpoint.header['seed']}, not {self.seed}."
             )
         state = checkpoint.restore(fresh)
-        self.clock.carry_on(checkpoint.header["seconds"])
+        self.clock.carry_on(checkpoint.header["seconds"], checkpoint.header.get("cpu_seconds", 0))
         if self.collector.restore(state.collector):
             return state
         if iteration and state.step < self.config.run.steps:
@@ -94,8 +114,14 @@ class Engine:
                 f"{self.source.name} has no get_state() and set_state(state), so its episodes restart here. "
                 "Learning goes on, but will not match an unbroken run bit for bit."
             )
-        rewards = state.learner.rewards._replace(discounted=jnp.asarray(learner.rewards.discounted))
-        return state._replace(learner=state.learner._replace(rewards=rewards), collector=envs, episodes=fresh.episodes)
+        learner = jax.tree.map(_restarted, state.learner, is_leaf=lambda part: isinstance(part, RewardScaler))
+        return state._replace(learner=learner, collector=fresh.collector, episodes=fresh.episodes)
+
+    def policy(self, state: RunState) -> Any:
+        return state.learner.agent.policy
+
+    def sole_learner(self, state: RunState) -> LearnerState | None:
+        return state.learner
 
     def progress(self, state: RunState) -> float:
         return state.step / self.config.run.steps
@@ -103,10 +129,16 @@ class Engine:
     def key(self, stream: Stream, state: RunState) -> np.ndarray:
         return stream_key(self.seed, stream, state.iteration)
 
+    def correlation(self, state: RunState) -> np.float32 | None:
+        value = self.config.algorithm.coefficients(self.progress(state)).get("noise_correlation")
+        return None if value is None else np.float32(value)
+
     def advance(self, state: RunState) -> tuple[RunState, dict[str, float]]:
         """One rollout and one update."""
-        policy = state.learner.agent.policy
-        collected = self.collector.collect(policy, state.collector, self.key(Stream.COLLECT, state), state.step)
+        key = self.key(Stream.COLLECT, state)
+        collected = self.collector.collect(
+            self.policy(state), state.collector, key, state.step, self.correlation(state)
+        )
         key = self.key(Stream.LEARN, state)
         return self.account(
             state, collected, self.learner.learn(state.learner, collected.rollout, self.progress(state), key)
@@ -116,18 +148,18 @@ class Engine:
         """The next state and its row of metrics."""
         step = state.step + int(np.count_nonzero(np.asarray(collected.rollout.valid)))
         finished, running = follow_episodes(state.episodes, collected.rollout)
-        row = {"step": float(step), "episodes": float(len(finished.returns))}
-        if len(finished.returns):
-            row |= {"episode_return": float(finished.returns.mean()), "episode_length": float(finished.lengths.mean())}
-        row |= self.learner.read_metrics(learned[1], self.progress(state), step)
-        row |= {"seconds": self.clock.split()["total"], **collected.info}
+        row = {"step": float(step), **episode_columns(finished)}
+        row |= self.learner.read_metrics(learned[1], self.progress(state), step) | self.time_columns() | collected.info
         return RunState(learned[0], collected.state, running, step, state.iteration + 1), row
 
-    def evaluate(self, policy: Policy) -> Evaluation:
+    def time_columns(self) -> dict[str, float]:
+        return {"seconds": self.clock.split()["total"], "cpu_seconds": self.clock.cpu_seconds}
+
+    def evaluate(self, policy: Any) -> Evaluation:
         """Always the same episodes, so that two policies are compared on equal terms."""
         return self._scorer.score(policy, self.config.run.eval_episodes, stream_key(self.seed, Stream.EVALUATE))
 
-    def score(self, policy: Policy) -> Evaluation | None:
+    def score(self, policy: Any) -> Evaluation | None:
         episodes = self.config.run.score_episodes
         return self._scorer.score(policy, episodes, stream_key(self.seed, Stream.SCORE)) if episodes else None
 
@@ -144,14 +176,7 @@ class Engine:
                 _log.warning(f"{source.name}: {message}")
         return 1 / (report.steps_per_second or np.inf)
 
-    def _create_agent(self) -> Agent:
-        source = self.source
-        builder = Builder(self.config.network, np.random.default_rng(stream_key(self.seed, Stream.NETWORKS)))
-        policy = Policy.create(source.policy_layout, source.layouts.action, builder)
-        privileged = source.layouts.observation.without(source.policy_layout)
-        return Agent.create(policy, privileged, self.config.algorithm.critic_design, builder)
-
-    def _open_eval_env(self, eval_env: Any, policy: Policy, resources: contextlib.ExitStack) -> Source:
+    def _open_eval_env(self, eval_env: Any, policy: Any, resources: contextlib.ExitStack) -> Source:
         # env_kwargs belong to the training env's constructor.
         own = {} if eval_env != self.config.env else self.config.env_settings.env_kwargs
         evaluated = open_for_policy(eval_env, policy, dataclasses.replace(self.config.env_settings, env_kwargs=own))
@@ -160,3 +185,7 @@ class Engine:
         if ours is theirs and evaluated.kind != "compiled":
             raise SettingError("eval_env is the training env itself, and would disturb its episodes. Make a second.")
         return evaluated
+
+
+def _restarted(part: Any) -> Any:
+    return part._replace(discounted=jnp.zeros_like(part.discounted)) if isinstance(part, RewardScaler) else part

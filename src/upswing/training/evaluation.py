@@ -13,20 +13,24 @@ from upswing.core.errors import EnvError, SettingError, nearest
 from upswing.core.programs import persistent_cache, start_backend
 from upswing.core.seeding import Stream, stream_key
 from upswing.envs.check import CheckReport, check_source
+from upswing.envs.layouts import Layouts
+from upswing.envs.roster import OPPONENT
 from upswing.envs.source import Source, open_source
 from upswing.networks.policy import Policy
+from upswing.networks.team import Team
 from upswing.settings.fields import settings_of
-from upswing.settings.run import EnvSettings, RunSettings
+from upswing.settings.run import RANDOM_OPPONENT, EnvSettings, RunSettings
 from upswing.storage.config_file import read_config
 from upswing.storage.policy_file import load_policy, policy_path
 from upswing.storage.run_folder import CONFIG
 from upswing.training.config import build
 
 _CHECK_SECONDS = 10.0
+_INHERITED = {"env_kwargs", "max_episode_steps", "atari_protocol", "self_play", "opponent"}
 
 
 def evaluate(
-    policy: Policy | str | os.PathLike[str],
+    policy: Policy | Team | str | os.PathLike[str],
     env: Any = None,
     episodes: int = 100,
     *,
@@ -39,14 +43,16 @@ def evaluate(
     """Play whole episodes with the deterministic policy, or the stochastic one with `sample`.
 
     `policy` may be a run folder or a policy file in one, and `env` is then the run's own unless given. An id always
-    means the real Gymnasium env. An episode of an env with no time limit is cut after `max_steps`.
+    means the real Gymnasium env. An episode of an env with no time limit is cut after `max_steps`. In a game of two
+    sides, `opponent=` is "random" or a saved policy, and the two change sides after each episode.
     """
     episodes, seed = as_setting("episodes", episodes, "eval_episodes"), as_setting("seed", seed, "seed")
     max_steps = as_setting("max_steps", max_steps, "eval_max_steps")
     with persistent_cache(), contextlib.ExitStack() as resources:
         policy, source = open_pair(policy, env, env_settings, allow_code)
         resources.callback(source.close)
-        scorer = resources.enter_context(contextlib.closing(Scorer(source, policy, max_steps, Clock(), sample)))
+        scorer = Scorer(source, policy, max_steps, Clock(), sample, load_opponent(source, allow_code))
+        resources.callback(scorer.close)
         return scorer.score(policy, episodes, stream_key(seed, Stream.SCORE))
 
 
@@ -64,10 +70,10 @@ def as_setting(name: str, value: Any, like: str) -> Any:
 
 def open_pair(
     policy: Any, env: Any, env_settings: dict[str, Any], allow_code: bool, render_mode: str | None = None
-) -> tuple[Policy, Source]:
+) -> tuple[Policy | Team, Source]:
     start_backend()
     stored: dict[str, Any] = {}
-    if not isinstance(policy, Policy):
+    if not isinstance(policy, Policy | Team):
         if not isinstance(policy, str | os.PathLike):
             raise SettingError(
                 f"policy must be a Policy (such as run.policy) or a path, not a {type(policy).__name__}."
@@ -80,7 +86,7 @@ def open_pair(
     is_own = (isinstance(env, str) or inspect.isclass(env) or inspect.isfunction(env)) and (
         references.short_name(env) == references.short_name(stored.get("env", ""))
     )
-    inherited = {name: stored[name] for name in stored.keys() & {"env_kwargs", "max_episode_steps"} if is_own}
+    inherited = {name: stored[name] for name in stored.keys() & _INHERITED if is_own}
     if env is None or references.is_placeholder(env):
         raise SettingError("No file names this policy's env. Give it with --env (env= in Python).")
     if references.is_placeholder((inherited | env_settings).get("env_kwargs")):
@@ -92,18 +98,62 @@ def open_pair(
     return policy, open_for_policy(env, policy, settings, render_mode=render_mode)
 
 
-def open_for_policy(env: Any, policy: Policy, settings: EnvSettings, render_mode: str | None = None) -> Source:
+def open_for_policy(env: Any, policy: Policy | Team, settings: EnvSettings, render_mode: str | None = None) -> Source:
     """Open an env on just the observation keys that the policy reads, and make sure that the two fit."""
-    layout = policy.encoder.layout
-    keys = tuple(leaf.name for leaf in layout.leaves if leaf.path)
-    source = open_source(env, dataclasses.replace(settings, observation_keys=keys, critic_keys=()), render_mode)
-    pairs = zip(("observation", "action"), (layout, policy.action_layout), source.layouts, strict=True)
-    for role, ours, theirs in pairs:
-        if [leaf.form for leaf in ours.leaves] != [leaf.form for leaf in theirs.leaves]:
-            source.close()
-            other = "other bounds" if str(ours) == str(theirs) else str(theirs)
-            raise EnvError(f"The policy does not fit {source.name}: its {role} is {ours}, and the env has {other}.")
+    policies = list(policy.policies.values()) if isinstance(policy, Team) else [policy]
+    fitted = {
+        "observation_keys": _keys_of(policies[0]),
+        "critic_keys": (),
+        "action_masks": any(one.masked for one in policies),
+        "central_critic": False,
+        "sharing": EnvSettings.sharing,
+    }
+    source = open_source(env, dataclasses.replace(settings, **fitted), render_mode)  # type: ignore[arg-type]
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(source.close)
+        if isinstance(policy, Team):
+            _seat_team(policy, source)
+        elif source.kind == "agents":
+            for group in source.roster.groups.values():
+                _require_fit(policy, group.layouts, f"{group.agents[0]} of {source.name}")
+        else:
+            _require_fit(policy, source.layouts, source.name)
+        on_failure.pop_all()
     return source
+
+
+def load_opponent(source: Source, allow_code: bool = False) -> Policy | None:
+    """None for a random one, and where the env has no other side."""
+    if source.settings.opponent is None or source.settings.opponent == RANDOM_OPPONENT:
+        return None
+    opponent = load_policy(source.settings.opponent, allow_code=allow_code)
+    if isinstance(opponent, Team):
+        raise SettingError("opponent must be one policy for both sides, and this has one for each group.")
+    _require_fit(opponent, source.roster.groups[OPPONENT].layouts, f"the other side of {source.name}")
+    return opponent
+
+
+def _keys_of(policy: Policy) -> tuple[str, ...]:
+    return tuple(leaf.name for leaf in policy.encoder.layout.leaves if leaf.path)
+
+
+def _seat_team(team: Team, source: Source) -> None:
+    if source.kind != "agents" or source.settings.opponent:
+        raise EnvError("A team needs its PettingZoo env, and no opponent. For one of its policies, use policy[agent].")
+    source.settings = dataclasses.replace(source.settings, sharing="none")
+    source.agent_keys = {str(agent): _keys_of(team[agent]) for agent in source.env.possible_agents}
+    for agent, group in source.roster.groups.items():
+        _require_fit(team[agent], group.layouts, f"{agent} of {source.name}")
+
+
+def _require_fit(policy: Policy, layouts: Layouts, name: str) -> None:
+    pairs = {"observation": (policy.encoder.layout, layouts.policy), "action": (policy.action_layout, layouts.action)}
+    for role, (ours, theirs) in pairs.items():
+        if [leaf.form for leaf in ours.leaves] != [leaf.form for leaf in theirs.leaves]:
+            other = "other bounds" if str(ours) == str(theirs) else str(theirs)
+            raise EnvError(f"The policy does not fit {name}: its {role} is {ours}, and the env has {other}.")
+    if policy.masked and not layouts.mask:
+        raise EnvError(f"The policy was trained with action masks, and {name} gives none.")
 
 
 def _env_settings(values: dict[str, Any]) -> EnvSettings:

@@ -13,8 +13,7 @@ from upswing.core.clock import Clock
 from upswing.core.errors import DivergenceError, UpswingError, describe_exception
 from upswing.core.programs import Program, as_key
 from upswing.core.rollout import Rollout
-from upswing.core.spaces import Layout
-from upswing.maths.returns import RewardScaler
+from upswing.envs.layouts import Layouts
 from upswing.networks.agent import Agent
 from upswing.networks.focus import carry_over, focus, reward_unit, scale_values, unfocus
 from upswing.settings.schedule import Schedule
@@ -39,15 +38,14 @@ class _Packed:
         return cls(names, *children)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _init(algorithm: Algorithm, layout: Layout, shape: tuple[int, int], coefficients: _Packed, agent: Agent) -> Any:
-    observation, flag = layout.zeros(1), jnp.zeros(1, bool)
-    distribution = agent.policy.distribution(observation)
-    row = Rollout(
-        observation, distribution.mode(), distribution, jnp.zeros(1, jnp.float32), flag, flag, observation, flag
-    )
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _init(algorithm: Algorithm, layouts: Layouts, coefficients: _Packed, agent: Agent) -> Any:
+    view, flag, reward = agent.policy.recall.begin(layouts.blank(1)), jnp.zeros(1, bool), jnp.zeros(1, jnp.float32)
+    distribution, bonus = agent.policy.distribution(view), None if algorithm.novelty_weight is None else reward
+    row = Rollout(view, distribution.mode(), distribution, reward, flag, flag, view, flag, bonus=bonus)
+    shape = algorithm.rollout_steps, algorithm.num_envs
     example = jax.tree.map(lambda array: jnp.zeros((*shape, *array.shape[1:]), array.dtype), row)
-    return algorithm.with_values(coefficients.unpack()).init(agent, example)
+    return algorithm.with_values(coefficients.unpack()).init(agent, example._replace(reward_scale=jnp.float32(1)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -57,12 +55,16 @@ def learn(
     algorithm = algorithm.with_values(coefficients.unpack())
     agent, rewards, unit = state.agent, state.rewards, jnp.float32(1)
     metrics: Metrics = {}
+    if algorithm.clip_rewards:
+        rollout = rollout._replace(reward=jnp.sign(rollout.reward))
     if algorithm.scale_rewards:
         rewards, local_scale = rewards.observe(rollout.reward, rollout.done, rollout.valid, algorithm.gamma)
         unit = reward_unit(local_scale, rewards.scale) if algorithm.focus else unit
         metrics = {"reward_scale": rewards.scale * unit}
         if algorithm.replay:
-            agent = scale_values(agent, jnp.where(state.rewards.moments.seen, state.rewards.scale / rewards.scale, 1))
+            # Replay would take long to unlearn inflated values. A falling scale is left: it may be a first reward's.
+            shrink = jnp.minimum(state.rewards.scale / rewards.scale, 1)
+            agent = scale_values(agent, jnp.where(state.rewards.moments.seen, shrink, 1))
     scale = jnp.float32(metrics.get("reward_scale", 1))
     rollout = rollout._replace(reward=rollout.reward / scale, reward_scale=scale)
     weight = rollout.valid.reshape(-1).astype(jnp.float32)
@@ -75,6 +77,11 @@ def learn(
         return jax.tree.map(functools.partial(jnp.where, unfitted & (before.moments.seen == 0)), after, before)
 
     agent = agent.with_encoders(*(old and freeze(old, new) for old, new in zip(agent.encoders, observed, strict=True)))
+    if (novelty := state.novelty) and algorithm.novelty_weight is not None:
+        novelty_key = jax.random.fold_in(as_key(key), 2**30)
+        novelty, bonus, metrics["novelty"] = novelty.reward(agent.policy.encoder, rollout, algorithm.gamma, novelty_key)
+        bonus *= algorithm.novelty_weight
+        rollout = rollout._replace(reward=rollout.reward + bonus, bonus=bonus)
     if algorithm.focus:
         agent = scale_values(focus(agent, rollout.observation, weight), 1 / unit)
     agent, own, logged = algorithm.update(agent, state.algorithm, rollout, as_key(key))
@@ -84,21 +91,21 @@ def learn(
     finite = jnp.isfinite(jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(agent)])).all()
     metrics = {**logged, **metrics, "finite": finite}
     values = jnp.stack([jnp.asarray(value, jnp.float32) for value in metrics.values()])
-    return LearnerState(agent, own, rewards), _Packed(tuple(metrics), values)
+    return LearnerState(agent, own, rewards, novelty), _Packed(tuple(metrics), values)
 
 
 class Learner:
     """The programs see the algorithm with its floats blanked, so a new value of any of them compiles nothing."""
 
-    def __init__(self, algorithm: Algorithm, layout: Layout, clock: Clock) -> None:
-        self.algorithm, self.clock = algorithm, clock
+    def __init__(self, algorithm: Algorithm, layouts: Layouts, first: LearnerState, clock: Clock) -> None:
+        """`first` lacks the algorithm's own state, which takes compiling."""
+        self.algorithm, self.first, self.clock = algorithm, first, clock
         blank = algorithm.with_values(dict.fromkeys(algorithm.coefficients(0), 0.0))
-        self._init = Program(_init, clock, blank, layout, (algorithm.rollout_steps, algorithm.num_envs))
+        self._init = Program(_init, clock, blank, layouts)
         self.program = Program(learn, clock, blank)
 
-    def start(self, agent: Agent) -> LearnerState:
-        own = self._call(self._init, self.coefficients(0), agent)
-        return LearnerState(agent, own, RewardScaler.empty(self.algorithm.num_envs))
+    def start(self) -> LearnerState:
+        return self.first._replace(algorithm=self._call(self._init, self.coefficients(0), self.first.agent))
 
     def coefficients(self, progress: float) -> _Packed:
         values = self.algorithm.coefficients(progress)

@@ -11,6 +11,7 @@ from typing import Any
 from upswing.core import references
 from upswing.core.errors import StorageError, UpswingError
 from upswing.networks.policy import Policy
+from upswing.networks.team import Team
 from upswing.storage import run_folder
 from upswing.storage.checkpoint import Checkpoint, RunState
 from upswing.storage.metrics import MetricsTable, read_metrics
@@ -36,7 +37,7 @@ class Loop:
         self._began = time.perf_counter()
         self.table = MetricsTable()
         self.recorder: Recorder | None = None
-        self.best: tuple[float, Policy, int] | None = None
+        self.best: tuple[float, Policy | Team, int] | None = None
         self.stopped = False
         # The folder of an existing run is touched only once its checkpoint is known to fit.
         if checkpoint:
@@ -85,7 +86,7 @@ class Loop:
 
     def accept(self, state: RunState, row: dict[str, float], callback: Callback | None = None) -> None:
         """Evaluate and record a new state, and make it the current one."""
-        run, policy = self.config.run, state.learner.agent.policy
+        run, policy = self.config.run, self.engine.policy(state)
         every = run.eval_every or 1
         if self.engine.evaluates and (state.step // every > self.state.step // every or state.step >= run.steps):
             row["eval_return"] = self.engine.evaluate(policy).mean_return
@@ -101,7 +102,7 @@ class Loop:
             self.stopped = update.stopped
 
     def finish(self, outcome: str) -> Run:
-        state, policy = self.state, self.state.learner.agent.policy
+        state, policy = self.state, self.engine.policy(self.state)
         if self.recorder:
             self._save(self.recorder)
         evaluation = self.engine.score(policy)
@@ -118,8 +119,7 @@ class Loop:
             metrics=self.table.arrays(),
             settings=self.config.stored(),
             seconds=self.engine.clock.split(),
-            _learner=state.learner,
-            _layout=self.engine.source.layouts.observation,
+            _learner=self.engine.sole_learner(state),
         )
 
     def rescue(self, error: BaseException) -> None:
@@ -161,15 +161,19 @@ class Loop:
     def _save(self, recorder: Recorder) -> None:
         recorder.checkpoint(self.state)
         for name in (run_folder.POLICY, *([] if self.best else [run_folder.BEST])):
-            recorder.policy(name, self.state.learner.agent.policy, self.state.step)
+            recorder.policy(name, self.engine.policy(self.state), self.state.step)
+        if snapshots := self.state.snapshots:
+            for name, policy, step in zip(run_folder.SNAPSHOTS, snapshots.policies, snapshots.steps, strict=True):
+                if step >= 0:
+                    recorder.policy(name, policy, int(step))
 
-    def _keep_if_best(self, eval_return: float, policy: Policy, step: int) -> None:
+    def _keep_if_best(self, eval_return: float, policy: Policy | Team, step: int) -> None:
         # A tie goes to the later policy, which has had more training.
         if self.best is None or (eval_return, step) >= (self.best[0], self.best[2]):
             self.best = eval_return, policy, step
             self._write_best(*self.best)
 
-    def _write_best(self, eval_return: float, policy: Policy, step: int) -> None:
+    def _write_best(self, eval_return: float, policy: Policy | Team, step: int) -> None:
         if self.recorder:
             self.recorder.policy(run_folder.BEST, policy, step, eval_return)
 

@@ -5,40 +5,52 @@ import itertools
 import psutil
 
 from upswing.core.errors import SettingError
-from upswing.envs.contract import Layouts
-from upswing.networks.encoder import encoded_size
+from upswing.envs.layouts import Layouts
+from upswing.envs.source import Source
+from upswing.networks.encoder import encoded_size, sort_leaves
 from upswing.training.config import Config
 
 # Weights, their flat copy, the gradient and Adam's two moments, before and after an update.
 _COPIES_OF_A_PARAMETER = 10
+# Before an update, after it, and twice more while a checkpoint is written.
+_COPIES_OF_A_BUFFER = 4
 _MOST_SAMPLES = 2**30
 
 
-def estimate_bytes(config: Config, layouts: Layouts) -> tuple[int, int]:
-    """Roughly what a rollout with its update needs, and what the networks need."""
-    algorithm, widths = config.algorithm, config.network.hidden_sizes
-    features, actions = encoded_size(layouts.observation), encoded_size(layouts.action)
-    design = algorithm.critic_design
+def estimate_bytes(config: Config, layouts: Layouts, agents: int = 1) -> tuple[int, int, int]:
+    """Roughly what a rollout with its update needs, what the networks need, and what a replay buffer needs."""
+    algorithm, network = config.algorithm, config.network
+    widths, frames = network.hidden_sizes, network.frame_stack or 1
+    flat, pictures = sort_leaves(layouts.observation, frames, network.convolve)
+    features, pixels = frames * encoded_size(flat), sum(picture.size for picture in pictures)
+    actions, design, replay = encoded_size(layouts.action.leaves), algorithm.critic_design, algorithm.replay
     passes = design.samples if design.action_values else 1
     # Observations are held raw twice, encoded twice and shuffled once, and a full-batch pass holds its activations.
-    floats_per_sample = 5 * features + 8 * actions + 32 + passes * (features + actions + 2 * max(widths, default=0))
-    parameters = 2 * sum(a * b for a, b in itertools.pairwise([features, *widths, actions]))
-    return 4 * floats_per_sample * algorithm.num_envs * algorithm.rollout_steps, 4 * _COPIES_OF_A_PARAMETER * parameters
+    floats = 5 * features + 3 * pixels + 8 * actions + 32 + passes * (features + actions + 2 * max(widths, default=0))
+    samples = agents * (algorithm.num_envs * algorithm.rollout_steps + (replay.drawn if replay else 0))
+    parameters = 2 * sum(a * b for a, b in itertools.pairwise([features, *widths, actions])) + 64 * pixels
+    raw = frames * sum(leaf.size * leaf.working_dtype.itemsize for leaf in layouts.observation.leaves)
+    memory = 4 * (widths[-1] if widths else features) * (network.memory != "none")
+    buffer = _COPIES_OF_A_BUFFER * replay.kept * (2 * (raw + memory) + 4 * actions + 8) if replay else 0
+    return 4 * floats * samples, 4 * _COPIES_OF_A_PARAMETER * parameters, buffer
 
 
-def refuse_oversized(config: Config, layouts: Layouts, copies: int = 1) -> None:
-    rollout, networks = (copies * part for part in estimate_bytes(config, layouts))
-    available, what = (
-        psutil.virtual_memory().available,
-        "This run" if copies == 1 else f"Running {copies} seeds at once",
-    )
-    algorithm = config.algorithm
-    if rollout + networks > available or algorithm.num_envs * algorithm.rollout_steps > _MOST_SAMPLES:
+def refuse_oversized(config: Config, source: Source, copies: int = 1) -> None:
+    if source.kind == "agents":
+        each = [estimate_bytes(config, group.layouts, len(group.agents)) for group in source.roster.learners.values()]
+    else:
+        each = [estimate_bytes(config, source.layouts)]
+    rollout, networks, buffer = (copies * sum(part) for part in zip(*each, strict=True))
+    algorithm, available, needed = config.algorithm, psutil.virtual_memory().available, rollout + networks + buffer
+    if needed > available or algorithm.num_envs * algorithm.rollout_steps > _MOST_SAMPLES:
+        what = "This run" if copies == 1 else f"Running {copies} seeds at once"
+        shape = "num_envs, rollout_steps or update_ratio" if buffer else "num_envs or rollout_steps"
+        _, lever = max((rollout, shape), (networks, "hidden_sizes"), (buffer, "buffer_size"))
         raise SettingError(
-            f"{what} needs about {_gigabytes(rollout + networks)} of memory and {_gigabytes(available)} is free: "
-            f"{_gigabytes(rollout)} for a rollout of {algorithm.num_envs:,} envs × {algorithm.rollout_steps:,} steps "
-            f"and {_gigabytes(networks)} for the networks. "
-            f"Lower {'num_envs or rollout_steps' if rollout > networks else 'hidden_sizes'}."
+            f"{what} needs about {_gigabytes(needed)} of memory and {_gigabytes(available)} is free: "
+            f"{_gigabytes(rollout)} for a rollout of {algorithm.num_envs:,} envs × {algorithm.rollout_steps:,} steps"
+            f"{f', {_gigabytes(buffer)} for the replay buffer' if buffer else ''} "
+            f"and {_gigabytes(networks)} for the networks. Lower {lever}."
         )
 
 

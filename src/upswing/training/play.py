@@ -1,7 +1,6 @@
 """`play`: watch a policy in a window, or record it."""
 
 import contextlib
-import itertools
 import os
 import sys
 from collections.abc import Iterator
@@ -11,21 +10,26 @@ from unittest import mock
 
 import numpy as np
 
-from upswing.collect.scoring import Evaluation
+from upswing.collect.match import Played, open_match
+from upswing.collect.scoring import Evaluation, episode_seeds
+from upswing.core.clock import Clock
 from upswing.core.errors import EnvError, SettingError
 from upswing.core.programs import persistent_cache
-from upswing.core.seeding import Stream, env_seeds, stream_key
+from upswing.core.seeding import Stream, stream_key
+from upswing.envs.agents_pool import local_pool
 from upswing.envs.contract import Fault, blaming
-from upswing.envs.local_pool import LocalPool
 from upswing.envs.source import Source
 from upswing.envs.stepped import SteppedJaxEnv
 from upswing.networks.policy import Policy
+from upswing.networks.team import Team
 from upswing.storage.video import check_video_path, write_video
-from upswing.training.evaluation import as_setting, open_pair
+from upswing.training.evaluation import as_setting, load_opponent, open_pair
+
+_TINY_SIDE, _ZOOMED_SIDE = 16, 200
 
 
 def play(
-    policy: Policy | str | os.PathLike[str],
+    policy: Policy | Team | str | os.PathLike[str],
     env: Any = None,
     video: str | os.PathLike[str] | None = None,
     *,
@@ -44,23 +48,26 @@ def play(
     elif _has_no_display():
         raise SettingError("There is no display to open a window on. Record with --video FILE.gif instead.")
     mode = "human" if video is None else "rgb_array"
-    played: list[tuple[float, int, bool]] = []
+    played: list[Played] = []
     with persistent_cache(), _quiet_pygame():
         policy, source = open_pair(policy, env, env_settings, allow_code, mode)
         with contextlib.closing(source), blaming(source.name, "while playing"):
             shown = _drawable(source, mode)
-            seeds = env_seeds(stream_key(seed, Stream.SCORE), episodes)
-            steps = itertools.chain.from_iterable(
-                _episode(policy, source, shown, one, sample, max_steps, played) for one in seeds
-            )
+            pool = local_pool([shown], source.form, owned=False)
+            match = open_match(source, policy, load_opponent(source, allow_code), sample, Clock())
+
+            def steps() -> Iterator[None]:
+                for one in episode_seeds(source, stream_key(seed, Stream.SCORE), episodes):
+                    yield from match.steps(pool, policy, [one], 1, max_steps)  # type: ignore[arg-type]
+                    played.extend(match.played)
+
             if video is None:
-                for _ in steps:
+                for _ in steps():
                     pass
             else:
                 rate = getattr(shown, "metadata", {}).get("render_fps") or 30
-                write_video(Path(video), (_frame(shown) for _ in steps), rate)
-    returns, lengths, capped = zip(*played, strict=True)
-    return Evaluation(list(returns), list(lengths), sum(capped))
+                write_video(Path(video), (_frame(shown) for _ in steps()), rate)
+    return Evaluation.of(played)
 
 
 def _has_no_display() -> bool:
@@ -78,24 +85,6 @@ def _drawable(source: Source, mode: str) -> Any:
     return env
 
 
-def _episode(
-    policy: Policy, source: Source, env: Any, seed: int, sample: bool, max_steps: int, played: list[Any]
-) -> Iterator[None]:
-    """Yields whenever there is a new picture, and adds the episode's result to `played`."""
-    pool, total = LocalPool([env], source.layouts, owned=False), 0.0
-    observation = pool.reset([seed])
-    for length in range(1, max_steps + 1):
-        yield
-        action = policy.act(source.layouts.observation.join(observation), sample=sample, seed=seed + length)
-        actions = {leaf.name: leaf.find(action) for leaf in policy.action_layout.leaves}
-        moved = pool.step(actions, active=np.ones(1, bool))
-        observation, total = moved.observation, total + float(moved.reward[0])
-        if ended := bool(moved.terminated[0] or moved.truncated[0]):
-            break
-    yield
-    played.append((total, length, not ended))
-
-
 def _frame(env: Any) -> np.ndarray:
     try:
         frame = np.asarray(env.render() if hasattr(env, "render") else None)
@@ -105,9 +94,13 @@ def _frame(env: Any) -> np.ndarray:
         fault = Fault.of(error, "render")
         hint = " With no display, MuJoCo needs MUJOCO_GL=egl or osmesa." if "mujoco" in str(fault).lower() else ""
         raise Fault(f"{fault}{hint}") from error
+    if frame.dtype.kind == "f" and ((frame >= 0) & (frame <= 1)).all():
+        frame = np.round(255 * frame).astype(np.uint8)
     if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:
         raise Fault("to be recorded, its render() must return a uint8 array of shape (height, width, 3).")
-    return frame[..., :3]
+    # A grid with one pixel to a cell would be too small to see.
+    zoom = _ZOOMED_SIDE // max(frame.shape[:2]) if max(frame.shape[:2]) < _TINY_SIDE else 1
+    return frame[..., :3].repeat(zoom, axis=0).repeat(zoom, axis=1)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 from upswing.collect.scoring import Evaluation
 from upswing.core.clock import Clock
 from upswing.networks.policy import Policy
+from upswing.networks.team import Team
 from upswing.storage import run_folder
 from upswing.storage.checkpoint import RunState, write_checkpoint
 from upswing.storage.config_file import write_config
@@ -29,10 +30,10 @@ class Recorder:
 
     def checkpoint(self, state: RunState) -> None:
         self.metrics.sync()
-        write_checkpoint(self.folder / run_folder.CHECKPOINT, state, self.config.run.seed, self.clock.split())
+        write_checkpoint(self.folder / run_folder.CHECKPOINT, state, self.config.run.seed, self.clock)
         self._checkpointed = self.clock.split()["total"]
 
-    def policy(self, name: str, policy: Policy, step: int, eval_return: float | None = None) -> None:
+    def policy(self, name: str, policy: Policy | Team, step: int, eval_return: float | None = None) -> None:
         write_policy(self.folder / name, policy, {"env": self.env_name, "step": step, "eval_return": eval_return})
 
     def summary(self, state: RunState, outcome: str, evaluation: Evaluation | None = None, **more: Any) -> None:
@@ -42,6 +43,7 @@ class Recorder:
             "steps": state.step,
             "score": evaluation.mean_return if evaluation else None,
             "returns": evaluation.returns if evaluation else [],
+            **({"agent_returns": evaluation.agent_returns} if evaluation and evaluation.agent_returns else {}),
             "seconds": self.clock.split(),
             "versions": {name: importlib.metadata.version(name) for name in ("upswing", "jax", "gymnasium")},
         }

@@ -1,5 +1,6 @@
 """What training gives back: the finished run, and each update on the way."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ import jax
 import numpy as np
 
 from upswing.collect.scoring import Evaluation
-from upswing.core.spaces import Arrays, Layout
+from upswing.core.errors import UpswingError
+from upswing.core.spaces import MASK, MASK_KEY, STATE, Arrays, Layout
 from upswing.networks.policy import Policy
+from upswing.networks.team import Team
 from upswing.storage.checkpoint import LearnerState
 
 
@@ -19,7 +22,7 @@ class Update:
 
     step: int
     metrics: dict[str, float]
-    policy: Policy
+    policy: Policy | Team
     stopped: bool = False
 
     def stop(self) -> None:
@@ -35,14 +38,13 @@ class Run:
     """finished, target-reached, time-budget or stopped."""
     evaluation: Evaluation | None
     """The final policy's deterministic episodes."""
-    policy: Policy = field(repr=False)
-    best_policy: Policy = field(repr=False)
+    policy: Policy | Team = field(repr=False)
+    best_policy: Policy | Team = field(repr=False)
     """The policy of the best evaluation during training, or the final one if there was none."""
     metrics: dict[str, np.ndarray] = field(repr=False)
     settings: dict[str, Any] = field(repr=False)
     seconds: dict[str, float] = field(repr=False)
-    _learner: LearnerState = field(repr=False)
-    _layout: Layout = field(repr=False)
+    _learner: LearnerState | None = field(repr=False)
 
     @property
     def score(self) -> float | None:
@@ -50,10 +52,19 @@ class Run:
         return self.evaluation.mean_return if self.evaluation else None
 
     def value(self, observation: Any) -> float:
-        """The critic's estimate of the discounted return from one raw observation, in the reward's own units."""
-        arrays = self._layout.zeros(1)
-        self._layout.write(observation, arrays, 0)
-        return float(_value(self._learner, arrays))
+        """The critic's estimate of the discounted return from one raw observation, in the reward's own units.
+
+        For a policy that recalls the past, the observation counts as an episode's first.
+        """
+        encoders = self._learner.agent.encoders if self._learner else ()
+        layout = Layout(tuple(leaf for encoder in encoders if encoder for leaf in encoder.layout.leaves))
+        if self._learner is None or layout.leaves[-1].name == STATE:
+            raise UpswingError("value() needs one shared policy, and no central_critic.")
+        arrays, policy = layout.zeros(1), self._learner.agent.policy
+        layout.write(observation, arrays, 0)
+        if policy.masked and isinstance(observation, Mapping) and MASK_KEY in observation:
+            arrays[MASK] = policy.action_layout.read_mask(observation[MASK_KEY])[None]
+        return float(_value(self._learner, policy.recall.begin(arrays)))
 
 
 @jax.jit

@@ -24,8 +24,8 @@ from upswing.training.train import reopen
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _iterate(scanning: tuple[Any, ...], learning: tuple[Any, ...], *stacked: Any) -> Any:
-    def one_seed(learner: Any, envs: Any, coefficients: Any, collect_key: Any, learn_key: Any) -> Any:
-        scanned = scan_envs(*scanning, learner.agent.policy, envs, collect_key)
+    def one_seed(learner: Any, envs: Any, coefficients: Any, collect_key: Any, learn_key: Any, correlation: Any) -> Any:
+        scanned = scan_envs(*scanning, learner.agent.policy, envs, collect_key, correlation)
         return scanned, learn(*learning, coefficients, learner, scanned[1], learn_key)
 
     return jax.vmap(one_seed)(*stacked)
@@ -82,7 +82,7 @@ def _run_in_step(running: dict[Path, Loop], results: list[SeedResult], tally: Ta
 def _inputs(loop: Loop) -> tuple[Any, ...]:
     engine, state = loop.engine, loop.state
     keys = engine.key(Stream.COLLECT, state), engine.key(Stream.LEARN, state)
-    return engine.learner.coefficients(engine.progress(state)), *keys
+    return engine.learner.coefficients(engine.progress(state)), *keys, engine.correlation(state)
 
 
 def _advance(folder: Path, loop: Loop, outputs: Any) -> SeedResult | None:

@@ -16,7 +16,7 @@ from upswing.settings.fields import Setting
 from upswing.storage import run_folder
 from upswing.storage.config_file import write_config
 from upswing.training.config import Config, resolve_config
-from upswing.training.engine import Engine
+from upswing.training.engines import open_engine
 from upswing.training.memory import refuse_oversized
 from upswing.training.progress import Show, show_progress
 from upswing.training.run_pool import RunPool
@@ -83,7 +83,8 @@ def _check(config: Config, count: int, vmap: bool | None) -> tuple[str, bool]:
     """Find mistakes once, not once per seed. Gives the env's name, and whether to vmap."""
     in_process = dataclasses.replace(config, env_settings=dataclasses.replace(config.env_settings, workers=0))
     with contextlib.ExitStack() as resources:
-        source = Engine(in_process, None, resources, resuming=False).source
+        engine = open_engine(in_process, None, resources, resuming=False)
+    source = engine.source
     if source.kind != "compiled" and source.maker is None:
         raise SettingError(f"Each seed needs its own envs, but {source.name} is already made. Pass a class or factory.")
     if vmap and source.kind != "compiled":
@@ -92,7 +93,7 @@ def _check(config: Config, count: int, vmap: bool | None) -> tuple[str, bool]:
         vmap = source.kind == "compiled" and jax.default_backend() != "cpu"
     if not vmap and os.name != "posix":
         raise SettingError("Seeds run in worker processes, which need Linux or macOS.")
-    refuse_oversized(config, source.layouts, copies=count if vmap else min(count, available_cores()))
+    refuse_oversized(engine.config, source, copies=count if vmap else min(count, available_cores()))
     return source.name, vmap
 
 

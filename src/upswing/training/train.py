@@ -12,6 +12,7 @@ from upswing.storage import run_folder
 from upswing.storage.checkpoint import Checkpoint
 from upswing.training.config import Config, resolve_config
 from upswing.training.engine import Engine
+from upswing.training.engines import open_engine
 from upswing.training.loop import Callback, Loop
 from upswing.training.run import Run
 
@@ -80,7 +81,7 @@ def reopen(
     config = resolve_config(changes, folder / run_folder.CONFIG)
     checkpoint = _read_checkpoint(folder, config, changes)
     resources.enter_context(persistent_cache(config.run.compilation_cache))
-    engine = Engine(config, eval_env, resources, checkpoint is not None and not exact, has_spare_cores)
+    engine = open_engine(config, eval_env, resources, checkpoint is not None and not exact, has_spare_cores)
     if exact and checkpoint and not _resumes_exactly(checkpoint, engine):
         run_folder.clear(folder, keep_config=True)
         checkpoint = None
@@ -96,7 +97,7 @@ def begin(
         if not overwrite:
             run_folder.refuse_existing(folder)
     resources.enter_context(persistent_cache(config.run.compilation_cache))
-    engine = Engine(config, eval_env, resources, resuming=False)
+    engine = open_engine(config, eval_env, resources, resuming=False)
     if folder is True:
         folder = run_folder.new_folder(engine.source.name, references.short_name(config.algo), config.run.seed)
     if not isinstance(folder, Path):

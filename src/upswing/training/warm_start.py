@@ -20,6 +20,8 @@ def warm_start(agent: Agent, source: str) -> tuple[Agent, Any]:
     path = policy_path(source)
     header, tensors = read_tensors(path, "policy", FORMAT_VERSION)
     ours = agent.policy
+    if "groups" in header:
+        raise SettingError("warm_start holds one policy for each group. Save the one to start from with save_policy.")
     for role, layout in (("observation", ours.encoder.layout), ("action", ours.action_layout)):
         if (theirs := Layout.from_json(header[role])) != layout:
             raise SettingError(

@@ -1,0 +1,69 @@
+"""A bonus for unfamiliar states, by random network distillation (Burda et al. 2019). It wraps any algorithm."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, PRNGKeyArray, Scalar, ScalarLike
+
+from upswing.core.rollout import Rollout
+from upswing.maths.adam import AdamState, adam_step
+from upswing.maths.returns import RewardScaler
+from upswing.maths.statistics import shares, weighted_mean
+from upswing.networks.encoder import Encoder, side_by_side
+from upswing.networks.layers import MLP, Builder, Dense
+
+_WIDTH, _CODE = 64, 32
+_STEPS, _MINIBATCH, _LEARNING_RATE = 16, 128, 1e-3
+Network = tuple[MLP, Dense]
+
+
+class Novelty(NamedTuple):
+    """A predictor learns to copy a fixed random network, and so errs most on states that it has seldom seen."""
+
+    target: Network
+    predictor: Network
+    optimiser: AdamState
+    scaler: RewardScaler
+
+    @classmethod
+    def create(cls, encoder: Encoder, lanes: int, builder: Builder) -> "Novelty":
+        size = encoder.size + sum(picture.size for picture in encoder.pictures)
+        target, predictor = (
+            (builder.normalised_mlp(size, [_WIDTH, _WIDTH]), builder.dense(_WIDTH, _CODE, 1)) for _ in range(2)
+        )
+        count = sum(leaf.size for leaf in jax.tree.leaves(predictor))
+        return cls(target, predictor, AdamState.start(count), RewardScaler.empty(lanes))
+
+    def reward(
+        self, encoder: Encoder, rollout: Rollout, gamma: ScalarLike, key: PRNGKeyArray
+    ) -> tuple["Novelty", Float[Array, "time lane"], Scalar]:
+        """Itself after learning from the rollout, each step's bonus, and the mean error.
+
+        The bonus is scaled as rewards are. It is centred, or it would pay the agent to put off an episode's end.
+        """
+        reached, share = rollout.final_observation, shares(rollout.valid.ravel())
+        pixels = (x.reshape(len(share), -1) for x in encoder.scaled(encoder.images(reached)))
+        states = side_by_side(encoder(reached), *pixels)
+        code = _apply(self.target, states)
+        start, rebuild = ravel_pytree(self.predictor)
+
+        def error(vector: Array, rows: Array | slice) -> Array:
+            return jnp.mean(jnp.square(_apply(rebuild(vector), states[rows]) - code[rows]), axis=1)
+
+        def step(state: tuple[Array, AdamState], rows: Array) -> tuple[tuple[Array, AdamState], None]:
+            gradient = jax.grad(lambda vector: weighted_mean(error(vector, rows), shares(share[rows])))(state[0])
+            return adam_step(state[0], gradient, state[1], _LEARNING_RATE, 1e-8, None), None
+
+        errors = error(start, slice(None))
+        mean = weighted_mean(errors, share)
+        bonus = jnp.where(rollout.valid, (errors - mean).reshape(rollout.valid.shape), 0)
+        scaler, scale = self.scaler.observe(bonus, rollout.done, rollout.valid, gamma)
+        rows = jax.random.randint(key, (_STEPS, _MINIBATCH), 0, len(share))
+        (vector, optimiser), _ = jax.lax.scan(step, (start, self.optimiser), rows)
+        return Novelty(self.target, rebuild(vector), optimiser, scaler), bonus / scale, mean
+
+
+def _apply(network: Network, states: Array) -> Array:
+    return network[1](network[0](states))

@@ -1,0 +1,90 @@
+"""All that an env gives one agent at a step: its observation, its action mask, and what only a critic may see."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import spaces
+
+from upswing.core.errors import EnvError, SettingError
+from upswing.core.spaces import MASK, MASK_KEY, Arrays, Layout
+from upswing.settings.run import EnvSettings
+
+MaskSource = Literal["key", "method", "info"]
+MASK_METHOD = "action_masks"
+NO_LEGAL_ACTION = "the action mask leaves no legal action. End the episode there, or allow an action that does nothing"
+
+
+@dataclass(frozen=True)
+class Layouts:
+    observation: Layout
+    action: Layout
+    policy: Layout
+    """The part of the observation that the policy sees."""
+    mask: MaskSource | None = None
+
+    @classmethod
+    def of(
+        cls, observation: Any, action: Any, settings: EnvSettings, find_mask: Callable[[], MaskSource | None]
+    ) -> "Layouts":
+        """From the two spaces. `find_mask` is asked only if a mask could apply and the observation has none."""
+        actions, keys, hidden = Layout.of(action, "action"), settings.observation_keys, settings.critic_keys
+        parts = list(observation.spaces) if isinstance(observation, spaces.Dict) else []
+        mask: MaskSource | None = None
+        if settings.action_masks and actions.options:
+            mask = "key" if MASK_KEY in parts else find_mask()
+        if mask == "key" and not keys:
+            keys = tuple(part for part in parts if part != MASK_KEY)
+        policy = Layout.of(observation, "observation", keys)
+        policy = policy.without(Layout.of(observation, "observation", hidden)) if hidden else policy
+        if not policy.leaves:
+            raise SettingError("critic_keys leaves the policy nothing to see. Name only what it must not see.")
+        return cls(Layout.of(observation, "observation", keys and keys + hidden), actions, policy, mask)
+
+    def blank(self, lanes: int) -> Arrays:
+        """Values that any network can read, for a step to write over. Lanes that sit it out keep them."""
+        arrays = self.observation.zeros(lanes)
+        for leaf in self.observation.leaves:
+            if leaf.discrete:
+                arrays[leaf.name][:] = np.reshape(leaf.low, leaf.shape)
+        return arrays | {MASK: np.ones((lanes, self.action.options), bool)} if self.mask else arrays
+
+    def write(
+        self, env: Any, observation: Any, info: Any, into: Arrays, lane: int, ended: bool = False, state: Any = None
+    ) -> None:
+        """Copy one step into a row of a batch. An episode's last step needs no mask. `state` is the last leaf."""
+        if state is None:
+            self.observation.write(observation, into, lane)
+        else:
+            Layout(self.observation.leaves[:-1]).write(observation, into, lane)
+            Layout(self.observation.leaves[-1:]).write(state, into, lane)
+        if self.mask and (mask := self.find_mask(env, observation, info, ended)) is not None:
+            into[MASK][lane] = self.action.read_mask(mask)
+            if not (ended or self.action.allows_any(into[MASK][lane])):
+                raise EnvError(NO_LEGAL_ACTION)
+
+    def find_mask(self, env: Any, observation: Any, info: Any, ended: bool) -> Any:
+        if self.mask == "method":
+            mask = attribute_of(env, MASK_METHOD)()
+        else:
+            holder = observation if self.mask == "key" else info
+            mask = holder.get(MASK_KEY) if isinstance(holder, Mapping) else None
+        if mask is None and not ended:
+            raise EnvError(f"the action mask is missing from its {self.mask}. Give one at the reset and at every step")
+        return mask
+
+
+def attribute_of(env: Any, name: str) -> Any:
+    """Also from inside Gymnasium's wrappers, which pass no attributes on. None if there is none."""
+    if hasattr(env, "has_wrapper_attr"):
+        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    return getattr(env, name, None)
+
+
+def first_info(env: Any) -> Mapping[Any, Any]:
+    """The `info` of a reset. An env that fails here is left for the checks, which say why."""
+    try:
+        return dict(env.reset()[1])
+    except Exception:
+        return {}

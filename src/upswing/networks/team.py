@@ -1,0 +1,62 @@
+"""One policy for each group of agents."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from upswing.core.errors import UpswingError, nearest
+from upswing.networks.acting import StatefulPolicy
+from upswing.networks.policy import Policy
+
+
+class Team(eqx.Module):
+    """`team[agent]` is an agent's `Policy`, and so is `team[group]`."""
+
+    policies: dict[str, Policy]
+    members: tuple[tuple[str, str], ...] = eqx.field(static=True)
+    """Each agent with its group."""
+
+    def __getitem__(self, name: Any) -> Policy:
+        groups = {group: group for group in self.policies} | dict(self.members)
+        if str(name) not in groups:
+            raise UpswingError(f"This team has no agent '{name}'. {nearest(str(name), groups)}")
+        return self.policies[groups[str(name)]]
+
+    def act(
+        self, observation: Mapping[Any, Any], mask: Any = None, sample: bool = False, *, seed: int | None = None
+    ) -> dict[Any, Any]:
+        """Each agent's action from each agent's observation, as a parallel env takes and gives them."""
+        return _act_each(self, observation, mask, sample, seed)
+
+    def stateful(self) -> "StatefulTeam":
+        return StatefulTeam(self)
+
+
+class StatefulTeam:
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._agents: dict[Any, StatefulPolicy] = {}
+
+    def __getitem__(self, agent: Any) -> StatefulPolicy:
+        return self._agents.setdefault(agent, self._team[agent].stateful())
+
+    def reset(self) -> None:
+        """Forget every agent's past. `team[agent].reset()` forgets one's."""
+        self._agents.clear()
+
+    def act(
+        self, observation: Mapping[Any, Any], mask: Any = None, sample: bool = False, *, seed: int | None = None
+    ) -> dict[Any, Any]:
+        return _act_each(self, observation, mask, sample, seed)
+
+
+def _act_each(team: Team | StatefulTeam, observation: Any, mask: Any, sample: bool, seed: int | None) -> dict[Any, Any]:
+    if not (isinstance(observation, Mapping) and isinstance(mask, Mapping | None)):
+        raise UpswingError("A team takes dicts by agent. For one agent, use policy[agent].act(observation).")
+    seeds = np.random.SeedSequence(seed).generate_state(len(observation)).tolist()
+    return {
+        agent: team[agent].act(own, (mask or {}).get(agent), sample, seed=own_seed)
+        for (agent, own), own_seed in zip(observation.items(), seeds, strict=True)
+    }

@@ -1,0 +1,121 @@
+"""Images: which leaves are one, how their axes lie, and the convolutions that read them."""
+
+import math
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Scalar
+
+from upswing.core.spaces import Leaf
+from upswing.maths.kernels import normalised_relu
+from upswing.networks.layers import Builder, Dense
+
+_LEAST_SIDE, _LEAST_GREY_SIDE = 5, 16
+# From this side on an image is a picture, to be shrunk in strides. Under it, it is a grid in which each cell counts.
+_PICTURE_SIDE, _LARGEST_MAP_SIDE = 36, 12
+
+
+class Picture(NamedTuple):
+    """An image leaf, whose frames and any leading axis count as more channels."""
+
+    name: str
+    stack: int
+    height: int
+    width: int
+    colours: int
+    channels_first: bool
+
+    @classmethod
+    def of(cls, leaf: Leaf, frames: int) -> "Picture | None":
+        if leaf.discrete or len(leaf.shape) not in (2, 3, 4):
+            return None
+        if len(leaf.shape) == 2:
+            is_grey = leaf.working_dtype == np.uint8 and min(leaf.shape) >= _LEAST_GREY_SIDE
+            return cls(leaf.name, frames, leaf.shape[0], leaf.shape[1], 1, False) if is_grey else None
+        *leading, a, b, c = leaf.shape
+        # Two equal axes are the sides. Otherwise the shorter end is the channels.
+        first = a != b and (b == c or a < c)
+        height, width, colours = (b, c, a) if first else (a, b, c)
+        if min(height, width) < _LEAST_SIDE:
+            return None
+        return cls(leaf.name, frames * math.prod(leading), height, width, colours, first)
+
+    @property
+    def channels(self) -> int:
+        return self.stack * self.colours
+
+    @property
+    def size(self) -> int:
+        return self.height * self.width * self.channels
+
+    def arrange(self, raw: Array) -> Array:
+        """[n, height, width, channels], in the dtype that it came in."""
+        if self.channels_first:
+            raw = raw.reshape(-1, self.channels, self.height, self.width).transpose(0, 2, 3, 1)
+        elif self.stack > 1:
+            raw = raw.reshape(-1, self.stack, self.height, self.width, self.colours).transpose(0, 2, 3, 1, 4)
+        return raw.reshape(-1, self.height, self.width, self.channels)
+
+
+class Range(NamedTuple):
+    """The least and the greatest value of each channel so far. A uint8 grid may use only 0 to 10 of its 255."""
+
+    seen: Scalar
+    low: Float[Array, " channels"]
+    high: Float[Array, " channels"]
+
+    @classmethod
+    def empty(cls, channels: int) -> "Range":
+        return cls(*(np.zeros(shape, np.float32) for shape in ((), channels, channels)))  # type: ignore[arg-type]
+
+    def merge(self, images: Array, weight: Float[Array, " n"]) -> "Range":
+        real = weight[:, None] > 0
+        low = jnp.where(real, images.min(axis=(1, 2)).astype(jnp.float32), jnp.inf).min(axis=0)
+        high = jnp.where(real, images.max(axis=(1, 2)).astype(jnp.float32), -jnp.inf).max(axis=0)
+        known, seen = self.seen > 0, jnp.maximum(self.seen, real.any())
+        low = jnp.minimum(low, jnp.where(known, self.low, jnp.inf))
+        high = jnp.maximum(high, jnp.where(known, self.high, -jnp.inf))
+        return Range(seen, jnp.where(seen, low, 0), jnp.where(seen, high, 0))
+
+    def scale(self, images: Array) -> Array:
+        """From the range onto [0, 1]. A value that is far outside it is clipped."""
+        span = jnp.where(self.high > self.low, self.high - self.low, 1)
+        return jnp.clip((images.astype(jnp.float32) - self.low) * (1 / span), -1.0, 2.0)
+
+
+class Eye(eqx.Module):
+    """Convolutions and one dense layer. For an 84×84 picture they are those of Mnih et al. 2016."""
+
+    convolutions: tuple[Dense, ...]
+    projection: Dense
+    windows: tuple[tuple[int, int], ...] = eqx.field(static=True)
+    """Each convolution's size and stride."""
+
+    @classmethod
+    def create(cls, picture: Picture, builder: Builder) -> "Eye":
+        sides, channels, base = np.array([picture.height, picture.width]), picture.channels, builder.settings.conv_width
+        is_picture = sides.min() >= _PICTURE_SIDE
+        convolutions: list[Dense] = []
+        windows: list[tuple[int, int]] = []
+        while not windows or (sides.max() > _LARGEST_MAP_SIDE and sides.min() >= 4):
+            size, stride = (4, 2) if windows else (8, 4) if is_picture else (3, 1)
+            convolutions.append(builder.dense(size * size * channels, base * (2 if windows else 1), np.sqrt(2)))
+            windows.append((size, stride))
+            sides, channels = (sides - size) // stride + 1, len(convolutions[-1].bias)
+        projection = builder.dense(int(sides.prod()) * channels, base * (16 if is_picture else 8), np.sqrt(2))
+        return cls(tuple(convolutions), projection, tuple(windows))
+
+    @property
+    def width(self) -> int:
+        return len(self.projection.bias)
+
+    def __call__(self, x: Float[Array, "n height width channels"]) -> Float[Array, "n features"]:
+        for layer, (size, stride) in zip(self.convolutions, self.windows, strict=True):
+            kernel = layer.weight.reshape(size, size, x.shape[3], len(layer.bias))
+            x = jax.lax.conv_general_dilated(x, kernel, (stride, stride), "VALID", None, None, ("NHWC", "HWIO", "NHWC"))
+            x = jax.nn.relu(x + layer.bias)
+        # Each Adam step moves thousands of weights the same way, and without the norm the next layer would saturate.
+        return normalised_relu(self.projection(x.reshape(-1, len(self.projection.weight))))
