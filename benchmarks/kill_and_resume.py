@@ -38,7 +38,7 @@ def rows_in(folder: Path) -> int:
 def fingerprint(folder: Path) -> dict[str, Any]:
     """Everything that a run stores, but for its timings."""
     with (folder / "metrics.csv").open(newline="") as file:
-        rows = [{name: cell for name, cell in row.items() if name != "seconds"} for row in csv.DictReader(file)]
+        rows = [{name: cell for name, cell in row.items() if "seconds" not in name} for row in csv.DictReader(file)]
     state = {name: array.tobytes() for name, array in load_file(folder / "checkpoint.safetensors").items()}
     policies = {name: (folder / f"{name}.safetensors").read_bytes() for name in ("policy", "best")}
     return {"metrics": rows, "checkpoint": state, **policies}

@@ -14,8 +14,8 @@ def write_run(folder, score, **settings):
     if isinstance(score, str):
         run_folder.write_summary(folder, {"outcome": "failed", "error": score})
     elif score is not None:
-        rows = "".join(f"{100 * row},{row},{score * row / 4},20\n" for row in range(1, 5))
-        (folder / "metrics.csv").write_text("step,seconds,episode_return,episodes\n" + rows)
+        rows = "".join(f"{100 * row},{row},{score * row / 4},20,{3 * row}\n" for row in range(1, 5))
+        (folder / "metrics.csv").write_text("step,seconds,episode_return,episodes,cpu_seconds\n" + rows)
         run_folder.write_summary(folder, {"outcome": "finished", "score": score, "steps": 400, "seconds": {"total": 4}})
 
 

@@ -60,6 +60,14 @@ OWN = {
         "penalty_weight": 0.5,
         "max_penalty_weight": 1e3,
     },
+    "penalty-ppo-replay": {
+        "epochs": 1,
+        "update_ratio": 4,
+        "buffer_size": 1024,
+        "critic_sizes": (16,),
+        "critic_learning_rate": None,
+        "target_entropy": None,
+    },
 }
 SEPARATE = {"shared_trunk": False, "baseline_gradient": False}
 ROLLOUT = COMMON["num_envs"] * COMMON["rollout_steps"]

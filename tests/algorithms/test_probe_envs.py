@@ -23,6 +23,9 @@ from probes import (
 
 from upswing.core.clock import Clock
 from upswing.core.programs import persistent_cache
+from upswing.envs.layouts import Layouts
+from upswing.maths.returns import RewardScaler
+from upswing.storage.checkpoint import LearnerState
 from upswing.training.config import resolve_config
 from upswing.training.learner import Learner
 
@@ -138,11 +141,17 @@ def test_filler_rows_enter_no_loss_or_statistic(algo):
         return np.where(valid.reshape(*valid.shape, *[1] * (array.ndim - 2)), array, 3 * array + 5)
 
     spoiled = jax.tree.map(lambda array: array if array.dtype == bool else spoil(array), rollout)
+    def learned(state, metrics):
+        """A replay buffer holds filler as it came, so the algorithm's own state is left out."""
+        return flatten((state.agent, state.rewards, metrics))
+
     with persistent_cache():
-        learner = Learner(algorithm, OBSERVATIONS, Clock())
-        start, key = learner.start(agent), np.zeros(2, np.uint32)
+        layouts = Layouts(OBSERVATIONS, agent.policy.action_layout, OBSERVATIONS)
+        first = LearnerState(agent, None, RewardScaler.empty(algorithm.num_envs), None)
+        learner = Learner(algorithm, layouts, first, Clock())
+        start, key = learner.start(), np.zeros(2, np.uint32)
         clean, dirty, counted = (
-            flatten(learner.learn(start, one, 0.0, key))
+            learned(*learner.learn(start, one, 0.0, key))
             for one in (rollout._replace(valid=valid), spoiled._replace(valid=valid), spoiled)
         )
     assert np.isfinite(clean).all()

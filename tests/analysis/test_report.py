@@ -7,6 +7,9 @@ from scipy import stats
 from small_runs import python
 
 import upswing
+from upswing.analysis.gather import gather
+from upswing.analysis.study_plots import curves
+from upswing.analysis.summary import Summary
 from upswing.cli import main as cli
 
 
@@ -97,3 +100,9 @@ def test_mistakes_are_named_and_no_other_file_is_replaced(tmp_path):
 def test_a_report_needs_no_jax(tmp_path):
     code = "import sys, upswing; upswing.report(sys.argv[1]); print('jax' in sys.modules)"
     assert python(code, write_study(tmp_path, {("A", "only"): ["It broke."]})).stdout == "False\n"
+
+
+@pytest.mark.parametrize(("time", "end"), [("wall", 4), ("cpu", 12)])
+def test_curves_go_against_the_chosen_time(time, end, tmp_path):
+    summary = Summary(*gather([write_study(tmp_path, {("A", "only"): [1.0]}, time=time)]))
+    assert curves(summary, summary.tasks[0], against_time=True).axes[0].lines[0].get_xdata()[-1] == end

@@ -100,7 +100,7 @@ def test_workers_change_nothing_in_a_run(workers, monkeypatch):
     shared = upswing.train(Noisy, steps=72, **settings | {"workers": workers})
     assert alone.evaluation == shared.evaluation
     assert alone.metrics.keys() == shared.metrics.keys()
-    for name in alone.metrics.keys() - {"seconds"}:
+    for name in alone.metrics.keys() - {"seconds", "cpu_seconds"}:
         np.testing.assert_array_equal(alone.metrics[name], shared.metrics[name], err_msg=name)
     jax.tree.map(np.testing.assert_array_equal, alone.policy, shared.policy)
 

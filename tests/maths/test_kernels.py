@@ -2,8 +2,9 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import signal
 
-from upswing.maths.kernels import affine, tanh
+from upswing.maths.kernels import affine, convolve, tanh
 
 
 def test_tanh_and_its_slope_match_numpy_at_every_scale():
@@ -27,3 +28,12 @@ def test_each_form_of_a_layer_has_the_usual_value_and_gradient(inputs, outputs):
     expected = x @ weight + bias, upstream @ weight.T, x.T @ upstream, upstream.sum(axis=0)
     for found, wanted in zip(both(x, weight, bias, upstream), expected, strict=True):
         assert_allclose(found, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (4, 2), (8, 4)])
+def test_a_convolution_is_scipys_correlation(size, stride):
+    rng = np.random.default_rng(0)
+    x, weight, bias = (rng.normal(size=shape).astype("f") for shape in ((2, 17, 14, 3), (size, size, 3, 2), 2))
+    maps = [signal.correlate(x, kernel[None], "valid") for kernel in np.moveaxis(weight, 3, 0)]
+    found = jax.jit(convolve, static_argnums=(3, 4))(x, weight.reshape(-1, 2), bias, size, stride)
+    np.testing.assert_allclose(found, np.concatenate(maps, axis=3)[:, ::stride, ::stride] + bias, atol=1e-4)

@@ -135,7 +135,7 @@ def test_keys_that_would_share_a_name_are_refused():
 )
 def test_observation_keys_and_critic_keys_choose_the_leaves(keys, hidden, seen, recorded):
     source = source_of(Strict, observation_keys=keys, critic_keys=hidden)
-    assert [leaf.name for leaf in source.policy_layout.leaves] == seen.split()
+    assert [leaf.name for leaf in source.layouts.policy.leaves] == seen.split()
     assert [leaf.name for leaf in source.layouts.observation.leaves] == recorded.split()
 
 

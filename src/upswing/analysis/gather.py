@@ -47,7 +47,7 @@ def gather(folders: Sequence[Path]) -> tuple[str, list[Arm], AnalysisSettings]:
         random_returns = {names[env]: value for env, value in index.analysis.random_returns.items()} | random_returns
     arms += _loose_arms([place for place in found if place not in studies])
     by_training = {index.analysis.score for index in studies.values()} == {"training"}
-    common = AnalysisSettings(None, "training" if by_training else "final", thresholds, random_returns)
+    common = AnalysisSettings(None, "training" if by_training else "final", "wall", thresholds, random_returns)
     return ", ".join(folder.resolve().name for folder in folders[:4]) + "…" * (len(folders) > 4), arms, common
 
 

@@ -12,6 +12,7 @@ from upswing.storage.metrics import read_columns
 
 SMOOTHED_EPISODES, SCORED_EPISODES = 20, 100
 _MOST_POINTS = 500
+_COLUMNS = ("step", "seconds", "episode_return", "episodes", "cpu_seconds")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Record:
     steps: int = 0
     seconds: float = math.nan
     curve: np.ndarray | None = None
-    """Rows of step, seconds, the smoothed training return, and the best of those so far."""
+    """Rows of step, seconds, the smoothed training return, the best of those so far, and CPU seconds."""
 
     def steps_to(self, threshold: float) -> float:
         if self.curve is None or self.curve[3, -1] < threshold:
@@ -42,7 +43,7 @@ def read_record(folder: Path, seed: int) -> Record:
             return Record(folder, seed, "failed", summary["error"])
         if not run_folder.has_ended(summary):
             return Record(folder, seed, "unfinished")
-        step, seconds, mean, count = read_columns(folder, ("step", "seconds", "episode_return", "episodes"))
+        step, seconds, mean, count, cpu_seconds = read_columns(folder, _COLUMNS)
     except StorageError as error:
         return Record(folder, seed, "failed", str(error))
     curve, training, ended = None, math.nan, count > 0
@@ -51,7 +52,7 @@ def read_record(folder: Path, seed: int) -> Record:
         # A lucky first few episodes reach no threshold.
         enough = np.cumsum(count[ended]) >= min(SMOOTHED_EPISODES, count[ended].sum())
         best = np.maximum.accumulate(np.where(enough, smooth, -math.inf))
-        curve = np.stack([step[ended], seconds[ended], smooth, best])
+        curve = np.stack([step[ended], seconds[ended], smooth, best, cpu_seconds[ended]])
         curve = curve[:, np.unique(np.linspace(0, len(smooth) - 1, _MOST_POINTS).astype(int))]
         training = float(trailing_mean(mean[ended], count[ended], SCORED_EPISODES)[-1])
     final = math.nan if summary["score"] is None else summary["score"]

@@ -15,6 +15,7 @@ from upswing.analysis.summary import Overall, Row, Summary, Task
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _DASHES = ("-", "--", ":", "-.")
 _MOST_CURVES, _MOST_ROWS, _POINTS, _LONGEST_LABEL = 12, 60, 100, 44
+_TIME_AXES = {"wall": (1, "seconds, with compiling"), "cpu": (4, "CPU seconds, with compiling")}
 _WIDTH, _INCHES_PER_LETTER = 4.6, 0.066
 
 
@@ -22,9 +23,10 @@ def curves(summary: Summary, task: Task, against_time: bool) -> Figure:
     rows = [row for row in _leading(summary, task, _MOST_CURVES) if row.curves]
     labels = [*(_label(row.arm.variant) for row in rows), "threshold"]
     figure, axes = _frame(0.85, 0.55 + _text_width(labels), 3.3)
+    place, axis_name = _TIME_AXES[summary.settings.time] if against_time else (0, "env steps")
     lines = []
     for row in rows:
-        along = [curve[int(against_time)] for curve in row.curves]
+        along = [curve[place] for curve in row.curves]
         grid = np.linspace(max(x[0] for x in along), max(x[-1] for x in along), _POINTS)
         mean, half = mean_band(np.array([np.interp(grid, x, c[2]) for x, c in zip(along, row.curves, strict=True)]))
         (colour, dash), marker = _style(summary, row.arm.variant), "" if grid[-1] > grid[0] else "o"
@@ -40,7 +42,7 @@ def curves(summary: Summary, task: Task, against_time: bool) -> Figure:
     if not against_time:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_xlim(left=0)
-    axes.set_xlabel("seconds, with compiling" if against_time else "env steps")
+    axes.set_xlabel(axis_name)
     axes.set_ylabel(f"training return (last {SMOOTHED_EPISODES} episodes)")
     _title(axes, task.env, rows, len(task.rows) - len(rows))
     return figure

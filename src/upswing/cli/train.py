@@ -56,9 +56,10 @@ def run(options: dict[str, Any]) -> int | None:
 
 def _record(finished: "Run", env: Any, settings: Any) -> None:
     from upswing.storage.run_folder import ANIMATION
+    from upswing.training.evaluation import INHERITED_SETTINGS
     from upswing.training.play import play
 
     assert finished.folder
     video = finished.folder / ANIMATION
-    play(finished.policy, env, video, env_kwargs=settings.env_kwargs, max_episode_steps=settings.max_episode_steps)
+    play(finished.policy, env, video, **{name: getattr(settings, name) for name in INHERITED_SETTINGS})
     print(f"video   {video}")

@@ -55,3 +55,18 @@ def _affine_gradient(saved: tuple[Array, Array], upstream: Array) -> tuple[Array
 affine = jax.custom_vjp(_affine)
 """x·W + b."""
 affine.defvjp(lambda x, weight, bias: (_affine(x, weight, bias), (x, weight)), _affine_gradient)
+
+
+def convolve(x: Float[Array, "n height width channels"], weight: Array, bias: Array, size: int, stride: int) -> Array:
+    """With no padding. `weight` is [size · size · channels, outputs], and `size` is a multiple of `stride`.
+
+    It is one matrix product, because inside a loop XLA's own convolution is over ten times slower on a CPU.
+    """
+    (height, width), channels, span = (side // stride for side in x.shape[1:3]), x.shape[3], size // stride
+    blocks = x[:, : height * stride, : width * stride].reshape(-1, height, stride, width, stride * channels)
+    blocks = blocks.transpose(0, 1, 3, 2, 4).reshape(-1, height, width, stride * stride * channels)
+    height, width = height - span + 1, width - span + 1
+    windows = [blocks[:, i : i + height, j : j + width] for i in range(span) for j in range(span)]
+    rows = jnp.concatenate(windows, axis=3).reshape(-1, len(weight))
+    by_block = weight.reshape(span, stride, span, -1).transpose(0, 2, 1, 3).reshape(weight.shape)
+    return affine(rows, by_block, bias).reshape(-1, height, width, len(bias))

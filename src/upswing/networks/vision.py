@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Scalar
 
 from upswing.core.spaces import Leaf
-from upswing.maths.kernels import normalised_relu
+from upswing.maths.kernels import convolve, normalised_relu
 from upswing.networks.layers import Builder, Dense
 
 _LEAST_SIDE, _LEAST_GREY_SIDE = 5, 16
@@ -82,7 +82,7 @@ class Range(NamedTuple):
 
     def scale(self, images: Array) -> Array:
         """From the range onto [0, 1]. A value that is far outside it is clipped."""
-        span = jnp.where(self.high > self.low, self.high - self.low, 1)
+        span = jnp.where(self.high > self.low, self.high - self.low, np.float32(1))
         return jnp.clip((images.astype(jnp.float32) - self.low) * (1 / span), -1.0, 2.0)
 
 
@@ -114,8 +114,6 @@ class Eye(eqx.Module):
 
     def __call__(self, x: Float[Array, "n height width channels"]) -> Float[Array, "n features"]:
         for layer, (size, stride) in zip(self.convolutions, self.windows, strict=True):
-            kernel = layer.weight.reshape(size, size, x.shape[3], len(layer.bias))
-            x = jax.lax.conv_general_dilated(x, kernel, (stride, stride), "VALID", None, None, ("NHWC", "HWIO", "NHWC"))
-            x = jax.nn.relu(x + layer.bias)
+            x = jax.nn.relu(convolve(x, layer.weight, layer.bias, size, stride))
         # Each Adam step moves thousands of weights the same way, and without the norm the next layer would saturate.
         return normalised_relu(self.projection(x.reshape(-1, len(self.projection.weight))))

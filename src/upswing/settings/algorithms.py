@@ -51,7 +51,7 @@ class ProximalSettings(AlgorithmSettings):
     target_entropy: float | None = setting(
         None, "Hold each action's entropy at or above this level, where 1 is a uniform policy's.", above=0, at_most=1
     )
-    critic_learning_rate: float | None = setting(None, "The critic's own step size. Left out: the actor's.", at_least=0)
+    critic_learning_rate: float | None = setting(None, "The critic's step size; none for the actor's.", at_least=0)
     critic_epochs: int = setting(0, "Passes for the critic alone, before the joint ones.", at_least=0, at_most=10**6)
 
 
@@ -95,9 +95,12 @@ class ReplaySettings(PenaltySettings):
     """penalty-ppo-replay"""
 
     rollout_steps: int = inherited(PenaltySettings, "rollout_steps", 32)
-    gae_lambda: float = inherited(PenaltySettings, "gae_lambda", 0.7)
+    gae_lambda: float = inherited(PenaltySettings, "gae_lambda", 0.9)
     focus: bool = inherited(PenaltySettings, "focus", False)
-    learning_rate: float = inherited(PenaltySettings, "learning_rate", Schedule("linear:1e-3:1e-4"))
+    learning_rate: float = inherited(PenaltySettings, "learning_rate", Schedule("linear:1e-3:0"))
+    critic_learning_rate: float | None = inherited(
+        PenaltySettings, "critic_learning_rate", Schedule("linear:1e-3:1e-4")
+    )
     epochs: int = inherited(PenaltySettings, "epochs", 1)
     minibatch_size: int = inherited(PenaltySettings, "minibatch_size", 256)
     max_grad_norm: float | None = inherited(PenaltySettings, "max_grad_norm", None)

@@ -15,6 +15,7 @@ class AnalysisSettings:
     score: Literal["final", "training"] = setting(
         "final", "final is the final policy's deterministic return; training is the last 100 training episodes'."
     )
+    time: Literal["wall", "cpu"] = setting("wall", "The curves' time. cpu leaves out any worker processes of the envs.")
     thresholds: dict[str, float] = setting({}, "The return that counts as reached, as ENV=RETURN.")
     random_returns: dict[str, float] = setting({}, "The return that is normalised to 0, as ENV=RETURN.")
     published: dict[str, float] = setting({}, "A normalised score to show beside a variant's, as VARIANT=SCORE.")

@@ -26,7 +26,8 @@ from upswing.storage.run_folder import CONFIG
 from upswing.training.config import build
 
 _CHECK_SECONDS = 10.0
-_INHERITED = {"env_kwargs", "max_episode_steps", "atari_protocol", "self_play", "opponent"}
+INHERITED_SETTINGS = {"env_kwargs", "max_episode_steps", "atari_protocol", "self_play", "opponent"}
+"""Those of a run that also hold when its policy is played."""
 
 
 def evaluate(
@@ -86,7 +87,7 @@ def open_pair(
     is_own = (isinstance(env, str) or inspect.isclass(env) or inspect.isfunction(env)) and (
         references.short_name(env) == references.short_name(stored.get("env", ""))
     )
-    inherited = {name: stored[name] for name in stored.keys() & _INHERITED if is_own}
+    inherited = {name: stored[name] for name in stored.keys() & INHERITED_SETTINGS if is_own}
     if env is None or references.is_placeholder(env):
         raise SettingError("No file names this policy's env. Give it with --env (env= in Python).")
     if references.is_placeholder((inherited | env_settings).get("env_kwargs")):

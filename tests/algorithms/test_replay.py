@@ -1,0 +1,147 @@
+"""penalty-ppo-replay: its buffer, and its surrogate against a float64 NumPy twin."""
+
+import jax
+import numpy as np
+import pytest
+from kill_and_resume import fingerprint
+from numpy.testing import assert_allclose, assert_array_equal
+from probes import (
+    BOX,
+    DISCRETE,
+    Match,
+    assert_solves_match,
+    derivative,
+    flatten,
+    forward,
+    make_agent,
+    make_rollout,
+    samples_of,
+    traced,
+    train,
+    unflatten,
+)
+from probes import log_prob as twin_log_prob
+from scipy import special, stats
+from small_runs import stop_at
+
+import upswing
+from upswing.algorithms.penalty_ppo_replay import PenaltyPPOReplay
+from upswing.algorithms.replay_buffer import ReplayBuffer
+from upswing.core.rollout import Rollout
+
+REPLAY = "penalty-ppo-replay"
+ALGORITHM = PenaltyPPOReplay(critic_sizes=(3,), target_entropy=None, penalty_weight=0.3)
+add, draw = jax.jit(ReplayBuffer.add), jax.jit(ReplayBuffer.draw, static_argnums=(2, 3))
+
+
+def numbered(first, scale=1.0):
+    """4 steps of 2 lanes. The observation and the raw reward are 10 × the step's number, plus the lane."""
+    number, no = np.float32(10 * np.arange(first, first + 4)[:, None] + np.arange(2)), np.zeros((4, 2), bool)
+    return Rollout({"x": number}, (), None, number / scale, no, no, {"x": number}, ~no, np.float32(scale))
+
+
+def filled(rollouts, samples):
+    buffer = ReplayBuffer.empty(numbered(0), samples)
+    for index in range(rollouts):
+        buffer = add(buffer, numbered(4 * index, scale=index + 1))
+    return buffer
+
+
+@pytest.mark.parametrize(("rollouts", "kept"), [(1, range(4)), (3, range(12)), (5, range(8, 20))])
+def test_the_buffer_keeps_the_newest_whole_rollouts_in_raw_units(rollouts, kept):
+    drawn = jax.device_get(draw(filled(rollouts, samples=17), jax.random.key(0), 6, 4000, 0.0, 8.0))
+    number = drawn.observation["x"]
+    assert set(number.ravel()) == {10 * step + lane for step in kept for lane in (0, 1)}
+    assert_allclose(drawn.reward, number / 8, rtol=1e-6)
+    assert_array_equal(drawn.truncated, number // 10 % 4 == 3)
+    assert (np.diff(number, axis=0) == 10)[~drawn.truncated[:-1]].all()
+
+
+@pytest.mark.parametrize("recency", [0.0, 1.0, 3.0])
+def test_a_stretch_ends_at_an_age_that_follows_recency(recency):
+    drawn = draw(filled(5, samples=17), jax.random.key(0), 6, 4000, recency, 1.0)
+    ages = np.bincount(19 - np.int32(drawn.observation["x"][-1]) // 10, minlength=12)
+    expected = 4000 * np.diff((np.arange(13) / 12) ** (1 / (1 + recency)))
+    assert stats.chisquare(ages, expected).pvalue > 1e-3
+
+
+def test_a_novelty_bonus_is_not_rescaled_with_the_reward():
+    rollout = numbered(0, scale=2.0)
+    rollout = rollout._replace(reward=rollout.reward + 0.5, bonus=np.full((4, 2), 0.5, np.float32))
+    drawn = draw(add(ReplayBuffer.empty(rollout, 8), rollout), jax.random.key(0), 4, 3, 0.0, 10.0)
+    assert_allclose(drawn.reward, drawn.observation["x"] / 10 + 0.5, rtol=1e-6)
+
+
+def critic_outputs(critic, inputs):
+    (layer,) = critic.body.layers
+    hidden = np.float64(inputs) @ layer.weight + layer.bias
+    hidden = np.maximum(hidden / np.sqrt(np.mean(hidden**2, axis=1, keepdims=True) + 1e-6), 0)
+    return hidden @ critic.output.weight + critic.output.bias
+
+
+def q_values(critic, space, states, actions):
+    if space == BOX:
+        return critic_outputs(critic, np.c_[states, actions.clip(-1, 1)])[:, 0]
+    outputs = critic_outputs(critic, states)
+    return outputs[:, 0] + np.take_along_axis(outputs[:, 1:], actions, axis=1)[:, 0]
+
+
+@traced
+def batch_and_gradient(algorithm, old, agent, rollout):
+    batch = algorithm.prepare(old, rollout, jax.random.key(0))
+    return batch, *jax.grad(algorithm.loss, has_aux=True)(agent, batch)
+
+
+@pytest.mark.parametrize("space", [BOX, DISCRETE], ids=["sampled", "exact"])
+def test_the_surrogate_goes_over_every_choice_and_pays_the_critic_nothing(space):
+    old = make_agent(space, ALGORITHM.critic_design)
+    start, rollout = flatten(old), make_rollout(old)
+    agent = unflatten(old, start + np.random.default_rng(1).normal(0, 0.3, start.size))
+    batch, gradient, metrics = batch_and_gradient(ALGORITHM, old, agent, rollout)
+    states, taken, returns = samples_of(rollout)
+    if space == BOX:
+        choices, weight = [choice[0] for choice in batch.extra], np.full((4, 32), 1 / 4)
+        assert_allclose(np.mean(choices, axis=0), forward(old.policy.actor, states), atol=1e-6)
+    else:
+        choices = [np.full((32, 1), action) for action in range(3)]
+        weight = special.softmax(forward(old.policy.actor, states), axis=1).T
+    values = np.array([q_values(agent.critic, space, states, action) for action in choices])
+    advantage = values - (weight * values).sum(axis=0)
+    advantage /= np.sqrt((weight * advantage**2).sum(axis=0).mean())
+
+    def surrogate(actor):
+        logs = [[twin_log_prob(one, states, action) for action in choices] for one in (actor, old.policy.actor)]
+        ratio = np.exp(np.subtract(*logs))
+        return -(weight * np.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage)).sum(axis=0).mean()
+
+    def overshoot(actor):
+        return np.mean(np.maximum(np.abs(forward(actor, states)) - 1, 0) ** 2) * (space == BOX)
+
+    def critic_term(critic):
+        return np.mean((returns - q_values(critic, space, states, taken)) ** 2)
+
+    assert 0 < metrics["clip_fraction"] < 1
+    assert_allclose(metrics["policy_loss"], surrogate(agent.policy.actor), atol=1e-4)
+    assert_allclose(metrics["td_error"], np.sqrt(critic_term(agent.critic)) / returns.std(), rtol=1e-4)
+    expected = derivative(lambda actor: surrogate(actor) + overshoot(actor), agent.policy.actor)
+    assert_allclose(flatten(gradient.policy.actor), expected, atol=1e-4)
+    assert_allclose(flatten(gradient.critic), 0.3 * derivative(critic_term, agent.critic), atol=1e-4)
+
+
+def test_the_update_ratio_sets_the_work_and_a_resumed_run_has_its_buffer(tmp_path):
+    whole = train(Match(), REPLAY, updates=8, out=tmp_path / "whole", report=False)
+    assert_array_equal(whole.metrics["gradient_steps"], 4 * 256 / 64)
+    train(Match(), REPLAY, updates=8, out=tmp_path / "parts", report=False, callback=stop_at(5))
+    upswing.resume(tmp_path / "parts", env=Match(), progress=False)
+    assert fingerprint(tmp_path / "parts") == fingerprint(tmp_path / "whole")
+
+
+def test_it_learns_a_discrete_action():
+    assert_solves_match(train(Match(DISCRETE), REPLAY).policy, DISCRETE)
+
+
+def test_monte_carlo_returns_and_a_buffer_beyond_the_memory_are_refused():
+    with pytest.raises(upswing.UpswingError, match="its returns must be gae"):
+        train(Match(), REPLAY, returns="monte-carlo")
+    with pytest.raises(upswing.UpswingError, match="buffer_size"):
+        train(Match(), REPLAY, buffer_size=10**12)

@@ -1,0 +1,92 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from cue import MaskedCue
+from fake_envs import QUIET, TINY, Counter, policy_for
+from fake_jax_envs import JaxCounter
+from kill_and_resume import fingerprint
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import expit
+from small_runs import stop_at
+
+import upswing
+from upswing.extend import Algorithm, make_batch
+from upswing.networks.layers import Builder
+from upswing.networks.memory import GRU
+from upswing.settings.run import NetworkSettings
+
+CUE = QUIET | {"memory": "gru", "hidden_sizes": (16,), "rollout_steps": 32, "epochs": 4, "learning_rate": 5e-3}
+
+
+def test_the_gru_follows_its_equations():
+    rng = np.random.default_rng(0)
+    gru, (x, state) = GRU.create(3, Builder(NetworkSettings(weight_init="uniform"), rng)), rng.normal(size=(2, 5, 3))
+    driven = np.split(x @ gru.from_input.weight + gru.from_input.bias, 3, axis=1)
+    recurrent = np.split(state @ gru.from_state.weight + gru.from_state.bias, 3, axis=1)
+    keep, reset = expit(driven[0] + recurrent[0]), expit(driven[1] + recurrent[1])
+    expected = keep * state + (1 - keep) * np.tanh(driven[2] + reset * recurrent[2])
+    assert_allclose(jax.jit(GRU.__call__)(gru, np.float32(x), np.float32(state)), expected, atol=1e-5)
+
+
+@dataclasses.dataclass(frozen=True)
+class Replayer(Algorithm):
+    """Logs how far a pass over the batch is from the rollout, with the memory and with a blank one."""
+
+    def init(self, agent, example):
+        return ()
+
+    def update(self, agent, state, rollout, key):
+        batch = make_batch(self, agent, rollout, key)
+        blank = batch.inputs._replace(memory=0 * batch.inputs.memory, runs=None)
+        errors = [abs(batch.ratio(agent.distribution(one)) - 1) * (batch.share > 0) for one in (batch.inputs, blank)]
+        return agent, state, {"error": errors[0].max(), "blank": errors[1].max(), "rows": (batch.share > 0).sum()}
+
+
+@pytest.mark.parametrize("env", [Counter, JaxCounter], ids=["host", "compiled"])
+def test_replaying_episodes_that_end_mid_rollout_gives_the_rollouts_probabilities(env):
+    settings = {"memory": "gru", "memory_span": 4, "rollout_steps": 11, "frame_stack": 2, "weight_init": "uniform"}
+    metrics = upswing.train(env, steps=66, **TINY | settings | {"algo": Replayer}).metrics
+    assert (metrics["error"] < 1e-5).all() and (metrics["blank"] > 1e-3).all()
+    assert_array_equal(metrics["rows"], 22)
+
+
+def test_a_stateful_policy_remembers_each_row_until_it_is_reset():
+    policy = policy_for(Counter.observation_space, Counter.action_space, memory="gru", rescale_actions=False)
+    actor = policy.stateful()
+    first, second = actor.act([[1.0], [1.0]]), actor.act([[1.0], [1.0]])
+    actor.reset([True, False])
+    third = actor.act([[1.0], [1.0]])
+    assert third[0] == first[0] and len({first[1, 0], second[1, 0], third[1, 0]}) == 3
+    with pytest.raises(upswing.UpswingError, match=r"policy.stateful\(\)"):
+        policy.act([1.0])
+
+
+@pytest.fixture(scope="module")
+def cue(tmp_path_factory):
+    return upswing.train(MaskedCue, steps=40_960, out=tmp_path_factory.mktemp("cue"), **CUE)
+
+
+def test_masks_and_memory_solve_the_cue_with_no_illegal_action(cue):
+    assert_array_equal(cue.metrics["info/illegal"], 0)
+    assert upswing.evaluate(cue.folder, episodes=200).mean_return > 0.95
+
+
+def test_the_memory_is_part_of_the_checkpoint(tmp_path):
+    whole = upswing.train(MaskedCue, steps=1024, out=tmp_path / "whole", **CUE)
+    upswing.train(MaskedCue, steps=1024, out=tmp_path / "parts", callback=stop_at(2), **CUE)
+    assert fingerprint(upswing.resume(tmp_path / "parts", progress=False).folder) == fingerprint(whole.folder)
+
+
+@pytest.mark.parametrize("lamp", [0, 3])
+def test_onnx_carries_the_memory_and_takes_the_mask(cue, lamp, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    upswing.export_onnx(cue.policy, tmp_path / "cue.onnx")
+    session, actor = runtime.InferenceSession(tmp_path / "cue.onnx"), cue.policy.stateful()
+    memory = np.zeros((1, 16), np.float32)
+    for time in range(11):
+        observation = {"lamps": np.int8([(np.arange(4) == lamp) & (time == 0)]), "asked": np.int64([time == 10])}
+        mask = np.array([np.arange(4) == time % 4]) | (time == 10)
+        action, memory = session.run(["action", "next_memory"], observation | {"action_mask": mask, "memory": memory})
+        assert action == actor.act(observation, mask) == (lamp if time == 10 else time % 4)
