@@ -14,8 +14,10 @@ from runners.job import Job
 
 HERE = Path(__file__).resolve().parent
 WARM_CACHE = HERE / ".runs" / "cache"
+_MUJOCO = f"gymnasium[mujoco]=={version('gymnasium')}"
 PEERS = {
-    "sb3": ["stable-baselines3==2.9.2", "torch==2.13.0", f"gymnasium[mujoco]=={version('gymnasium')}"],
+    "sb3": ["stable-baselines3==2.9.2", "torch==2.13.0", _MUJOCO],
+    "sbx": ["sbx-rl==0.28.0", "stable-baselines3==2.9.2", "torch==2.13.0", _MUJOCO, f"jax=={version('jax')}"],
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9", "six", *(f"{name}=={version(name)}" for name in ("jax", "ml-dtypes"))],
 }
 

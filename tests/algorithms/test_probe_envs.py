@@ -141,6 +141,7 @@ def test_filler_rows_enter_no_loss_or_statistic(algo):
         return np.where(valid.reshape(*valid.shape, *[1] * (array.ndim - 2)), array, 3 * array + 5)
 
     spoiled = jax.tree.map(lambda array: array if array.dtype == bool else spoil(array), rollout)
+
     def learned(state, metrics):
         """A replay buffer holds filler as it came, so the algorithm's own state is left out."""
         return flatten((state.agent, state.rewards, metrics))

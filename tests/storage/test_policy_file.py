@@ -4,6 +4,7 @@ import shutil
 import gymnasium
 import numpy as np
 import pytest
+from probes import flatten
 from small_runs import ROOT, python, train_small
 
 import upswing
@@ -110,3 +111,20 @@ def test_a_version_1_run_resumes_as_it_did_when_written(tmp_path):
     expected = upswing.load_policy(FIXTURE / "resumed.safetensors").act(observations)
     np.testing.assert_allclose(run.policy.act(observations), expected, atol=1e-3)
     assert np.abs(upswing.load_policy(FIXTURE).act(observations) - expected).max() > 1e-2
+
+
+@pytest.mark.parametrize("name", ["v1-team", "v1-self-play"])
+def test_a_version_1_run_of_several_agents_resumes_as_it_did_when_written(name, tmp_path):
+    """Between them they hold a replay buffer, memory, stacked frames, a novelty bonus, masks and snapshots."""
+    fixture = FIXTURE.with_name(name)
+    run = upswing.resume(shutil.copytree(fixture, tmp_path / "run"), progress=False)
+    found, expected = flatten(run.policy), flatten(upswing.load_policy(fixture / "resumed.safetensors"))
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+    assert np.abs(flatten(upswing.load_policy(fixture)) - expected).max() > 1e-2
+
+
+def test_a_version_1_policy_on_images_still_finds_the_spot():
+    camera = np.zeros((6, 2, 6, 6), np.uint8)
+    camera[:, 1, 2] = 7 * np.eye(6)
+    policy = upswing.load_policy(FIXTURE.with_name("v1-image.safetensors"))
+    assert policy.act({"camera": camera, "count": np.ones((6, 1))}).tolist() == [0, 0, 0, 1, 1, 1]

@@ -97,7 +97,7 @@ class ReplaySettings(PenaltySettings):
     rollout_steps: int = inherited(PenaltySettings, "rollout_steps", 32)
     gae_lambda: float = inherited(PenaltySettings, "gae_lambda", 0.9)
     focus: bool = inherited(PenaltySettings, "focus", False)
-    learning_rate: float = inherited(PenaltySettings, "learning_rate", Schedule("linear:1e-3:0"))
+    learning_rate: float = inherited(PenaltySettings, "learning_rate", Schedule("linear:4e-4:0"))
     critic_learning_rate: float | None = inherited(
         PenaltySettings, "critic_learning_rate", Schedule("linear:1e-3:1e-4")
     )

@@ -98,7 +98,7 @@ def _unpack(
         elif settings.network is not None:
             settings = dataclasses.replace(settings, network=network)
         layouts = (Layout.from_json(header[role]) for role in ("observation", "action"))
-        blank = Policy.create(next(layouts), next(layouts), Builder(settings, None), header.get("masked", False))
+        blank = Policy.create(next(layouts), next(layouts), Builder(settings, None), header["masked"])
         policy, stored = fill_arrays(blank, tensors, f"{prefix}policy"), tensors[f"{prefix}sample.outputs"]
         like = policy.recall.begin(policy.encoder.layout.zeros(_SAMPLE_ROWS))
         outputs, action = _respond(policy, fill_arrays(like, tensors, f"{prefix}sample.observation"), stored)

@@ -106,7 +106,7 @@ class Engine:
                 f"{checkpoint.path} is from a run with seed {checkpoint.header['seed']}, not {self.seed}."
             )
         state = checkpoint.restore(fresh)
-        self.clock.carry_on(checkpoint.header["seconds"], checkpoint.header.get("cpu_seconds", 0))
+        self.clock.carry_on(checkpoint.header["seconds"], checkpoint.header["cpu_seconds"])
         if self.collector.restore(state.collector):
             return state
         if iteration and state.step < self.config.run.steps:
