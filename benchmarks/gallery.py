@@ -47,13 +47,13 @@ TASKS = {
     "maze": Task(
         "examples/maze.py:Maze --steps 300_000 --novelty-weight linear:1:0", PPO | {"no bonus": "--novelty-weight none"}
     ),
-    "spread": Task("mpe2.simple_spread_v4:parallel_env --steps 200_000 --gamma 0.9 --rollout-steps 100"),
+    "spread": Task("mpe2.simple_spread_v4:parallel_env --gamma 0.95 --rollout-steps 100 --minibatch-size 256"),
     "light-cycles": Task("examples/light_cycles.py:LightCycles --self-play", episodes=500),
     "drone": Task("upswing/Drone-v0", episodes=200),
-    "breakout": Task("MinAtar/Breakout-v1 --target-return 12 --eval-every 100_000 --eval-episodes 30", seeds=1),
+    "breakout": Task("MinAtar/Breakout-v1 --target-return 12 --eval-every 100_000 --eval-episodes 30", {}, seeds=1),
     "pong": Task("ALE/Pong-v5 --steps 20_000", {}, seeds=1, episodes=2),
-    "walker": Task("BipedalWalker-v3 --target-return 285 --eval-every 200_000", seeds=1, episodes=50),
-    "pusher": Task("Pusher-v5", seeds=1),
+    "walker": Task("BipedalWalker-v3", {}, seeds=1, episodes=50),
+    "pusher": Task("Pusher-v5", {}, seeds=1),
     "highway": Task("highway-fast-v0", {}, seeds=1, episodes=50),
 }
 

@@ -13,7 +13,7 @@ CANDIDATES = {
     "128-128": _LIGHT | {"gradient_steps": 8, "policy_kwargs": {"net_arch": [128, 128]}},
     "64-64": _LIGHT | {"gradient_steps": 16, "policy_kwargs": {"net_arch": [64, 64]}},
 }
-CHOSEN = "128-128"
+CHOSEN = "64-64"
 DEVELOPMENT_SEED, DEVELOPMENT_BUDGETS = 100, {"HalfCheetah-v5": 80, "Walker2d-v5": 110}
 
 

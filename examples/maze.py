@@ -28,7 +28,7 @@ MOVES, MOST_STEPS = np.array([(-1, 0), (1, 0), (0, -1), (0, 1)]), 100
 
 
 class Maze:
-    """The goal is 46 steps away and earns 1. The agent sees only its own row and column."""
+    """The goal is 44 steps away and earns 1. The agent sees only its own row and column."""
 
     action_space = spaces.Discrete(len(MOVES))
     observation_space = spaces.MultiDiscrete(CELLS.shape)

@@ -65,11 +65,11 @@ def test_a_stretch_ends_at_an_age_that_follows_recency(recency):
     assert stats.chisquare(ages, expected).pvalue > 1e-3
 
 
-def test_a_novelty_bonus_is_not_rescaled_with_the_reward():
+def test_a_replayed_bonus_has_the_present_weight_and_not_the_rewards_scale():
     rollout = numbered(0, scale=2.0)
-    rollout = rollout._replace(reward=rollout.reward + 0.5, bonus=np.full((4, 2), 0.5, np.float32))
-    drawn = draw(add(ReplayBuffer.empty(rollout, 8), rollout), jax.random.key(0), 4, 3, 0.0, 10.0)
-    assert_allclose(drawn.reward, drawn.observation["x"] / 10 + 0.5, rtol=1e-6)
+    rollout = rollout._replace(reward=rollout.reward + 3 * 0.5, bonus=np.full((4, 2), 0.5, np.float32))
+    drawn = draw(add(ReplayBuffer.empty(rollout, 8), rollout, 3.0), jax.random.key(0), 4, 3, 0.0, 10.0, 0.2)
+    assert_allclose(drawn.reward, drawn.observation["x"] / 10 + 0.2 * 0.5, rtol=1e-6)
 
 
 def critic_outputs(critic, inputs):

@@ -94,3 +94,14 @@ def test_only_a_shortfall_from_the_target_entropy_is_penalised(space):
     least, low, full = (loss(dataclasses.replace(PLAIN, target_entropy=x), agent, rollout) for x in (1e-3, 0.3, 1.0))
     assert low == least
     assert_allclose(full - low, 5 * (uniform - entropy) ** 2, rtol=1e-2)
+
+
+def test_a_part_that_thaws_takes_a_first_step_of_the_usual_size():
+    @traced
+    def freeze_then_step(algorithm, agent):
+        frozen, key = algorithm.with_values({"freeze_actor_above": 1e-9, "epochs": 200}), jax.random.key(0)
+        agent, state, _ = frozen.update(agent, algorithm.init(agent, ROLLOUT), ROLLOUT, key)
+        return algorithm.update(agent, state, ROLLOUT, key)[0]
+
+    after = freeze_then_step(dataclasses.replace(PLAIN, freeze_actor_above=1e9), AGENT)
+    assert_allclose(np.abs(flatten(after.policy.actor) - flatten(AGENT.policy.actor)), 0.01, rtol=1e-3)

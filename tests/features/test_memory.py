@@ -1,6 +1,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from cue import MaskedCue
@@ -41,7 +42,11 @@ class Replayer(Algorithm):
         batch = make_batch(self, agent, rollout, key)
         blank = batch.inputs._replace(memory=0 * batch.inputs.memory, runs=None)
         errors = [abs(batch.ratio(agent.distribution(one)) - 1) * (batch.share > 0) for one in (batch.inputs, blank)]
-        return agent, state, {"error": errors[0].max(), "blank": errors[1].max(), "rows": (batch.share > 0).sum()}
+        # As in a replay buffer: no old distribution, and a memory that an earlier policy left.
+        stale = rollout._replace(distribution=None, observation=jax.tree.map(lambda x: x + 1, rollout.observation))
+        stale = make_batch(self, agent, stale, key)
+        error = jnp.maximum(errors[0], abs(stale.ratio(agent.distribution(stale.inputs)) - 1))
+        return agent, state, {"error": error.max(), "blank": errors[1].max(), "rows": (batch.share > 0).sum()}
 
 
 @pytest.mark.parametrize("env", [Counter, JaxCounter], ids=["host", "compiled"])

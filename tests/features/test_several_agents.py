@@ -110,3 +110,16 @@ class Lingering(Relay):
 def test_what_cannot_work_is_refused_by_name(env, settings, message):
     with pytest.raises(upswing.UpswingError, match=message):
         upswing.train(env, **TINY | settings)
+
+
+def test_a_turn_based_board_game_is_played_with_legal_moves():
+    tictactoe = pytest.importorskip("pettingzoo.classic.tictactoe.tictactoe")
+    from pettingzoo.utils.conversions import turn_based_aec_to_parallel
+
+    def game():
+        # With no wrappers, an illegal move raises.
+        return turn_based_aec_to_parallel(tictactoe.raw_env())
+
+    result = upswing.train(game, steps=48, self_play=True, **TINY | {"score_episodes": 20}).evaluation
+    assert {-1, 1} <= set(result.returns) <= {-1, 0, 1}
+    assert 5 <= min(result.lengths) < max(result.lengths) <= 9

@@ -69,12 +69,12 @@ def make_batch(algorithm: Algorithm, agent: Agent, rollout: Rollout, key: PRNGKe
         )
     rows = rollout.observation, rollout.action, rollout.distribution, target
     (observation, action, old, target), valid, runs = as_rows(agent, rollout, rows)
-    inputs = agent.inputs(observation)
+    inputs = agent.inputs(observation)._replace(runs=runs)
     old = agent.distribution(inputs) if old is None else old
     probes = agent.probes(old, key)
     value, share = agent.state_value(inputs, probes), shares(valid)
     advantage = standardise(target - value, share) if algorithm.normalise_advantages else target - value
-    return Batch(inputs._replace(runs=runs), action, old, old.log_prob(action), target, value, advantage, probes, share)
+    return Batch(inputs, action, old, old.log_prob(action), target, value, advantage, probes, share)
 
 
 def critic_loss(agent: Agent, batch: Batch) -> Scalar:

@@ -34,8 +34,8 @@ class Part:
         vector, unravel = ravel_pytree(trainable)
         return vector, lambda vector: eqx.tree_at(self.where, agent, eqx.combine(unravel(vector), rest))
 
-    def start(self, agent: Agent) -> AdamState:
-        return AdamState.start(self.flatten(agent)[0].size)
+    def start(self, agent: Agent, pausable: bool = False) -> AdamState:
+        return AdamState.start(self.flatten(agent)[0].size, pausable)
 
     def gradient(self, loss: Loss, agent: Agent, batch: Batch) -> Vector:
         def loss_of(part: Any) -> Scalar:
@@ -83,7 +83,7 @@ def descend(
 ) -> tuple[Agent, AdamState, Scalar]:
     """Minimise `loss` for the algorithm's `epochs`, or until `stop` is true after one. Also gives the steps taken.
 
-    `rate` gives each parameter's learning rate on a minibatch. Where that is 0, Adam's moments stand still too.
+    `rate` gives each parameter's learning rate on a minibatch. Where that is 0, a pausable Adam stands still too.
     """
     start, rebuild = part.flatten(agent)
 
@@ -91,12 +91,11 @@ def descend(
         vector, optimiser = state
         gradient = part.gradient(loss, rebuild(vector), minibatch)
         limits = algorithm.adam_epsilon, algorithm.max_grad_norm
-        if rate is None:
-            return adam_step(vector, gradient, optimiser, algorithm.learning_rate, *limits), None
-        moving = (rates := rate(rebuild(vector), minibatch)) > 0
-        vector, moved = adam_step(vector, gradient * moving, optimiser, rates, *limits)
-        mean, square = jnp.where(moving, moved.mean, optimiser.mean), jnp.where(moving, moved.square, optimiser.square)
-        return (vector, AdamState(mean, square, moved.bias)), None
+        rates = algorithm.learning_rate if rate is None else rate(rebuild(vector), minibatch)
+        if optimiser.bias.ndim == 1:
+            return adam_step(vector, gradient, optimiser, rates, *limits), None
+        vector, moved = adam_step(vector, gradient * (rates > 0), optimiser, rates, *limits)
+        return (vector, jax.tree.map(lambda new, old: jnp.where(rates > 0, new, old), moved, optimiser)), None
 
     def epoch(loop: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
         done, _, state = loop

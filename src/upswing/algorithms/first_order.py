@@ -59,6 +59,11 @@ class FirstOrder(Algorithm):
         return None
 
     @property
+    def pauses(self) -> bool:
+        """Whether `learning_rates` may give 0 for a while, during which Adam should then forget nothing."""
+        return False
+
+    @property
     def critic_passes(self) -> int:
         """Epochs on `critic_loss` alone, before the joint ones."""
         return 0
@@ -68,7 +73,8 @@ class FirstOrder(Algorithm):
 
     def init(self, agent: Agent, example: Rollout) -> FirstOrderState:
         adapted = {name: jnp.float32(getattr(self, name)) for name in self.adaptive}
-        return FirstOrderState(BOTH.start(agent), adapted, CRITIC.start(agent) if self.critic_passes else None)
+        alone = CRITIC.start(agent, self.pauses) if self.critic_passes else None
+        return FirstOrderState(BOTH.start(agent, self.pauses), adapted, alone)
 
     def update(
         self, agent: Agent, state: FirstOrderState, rollout: Rollout, key: PRNGKeyArray

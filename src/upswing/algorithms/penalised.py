@@ -31,6 +31,10 @@ class Penalised(PenaltySettings, Proximal):
     def adaptive(self) -> tuple[str, ...]:
         return super().adaptive + (() if self.penalty_rule == "fixed" else ("penalty_weight",))
 
+    @property
+    def pauses(self) -> bool:
+        return any(limit is not None for limits in self._freezes.values() for limit in limits)
+
     def validate(self) -> None:
         super().validate()
         if self.min_penalty_weight > self.max_penalty_weight:
@@ -99,7 +103,7 @@ class Penalised(PenaltySettings, Proximal):
 
     def _moving(self, agent: Agent, batch: Batch) -> list[Array] | None:
         """Whether the actor and the critic may move on this minibatch, or None if nothing is ever frozen."""
-        if all(limit is None for limits in self._freezes.values() for limit in limits):
+        if not self.pauses:
             return None
         error = td_error(agent, batch)
         return [

@@ -57,8 +57,9 @@ class PenaltyPPOReplay(ReplaySettings, Penalised):
 
     def update(self, agent: Agent, state: Any, rollout: Rollout, key: PRNGKeyArray) -> tuple[Agent, Any, Metrics]:
         draw_key, replayed_key, fresh_key, *keys = jax.random.split(key, 5)
-        buffer, count = state.buffer.add(rollout), -(-rollout.reward.size * self.update_ratio // _STRETCH)
-        drawn = buffer.draw(draw_key, _STRETCH, count, self.recency, rollout.reward_scale)
+        buffer = state.buffer.add(rollout, self.novelty_weight)
+        count = -(-rollout.reward.size * self.update_ratio // _STRETCH)
+        drawn = buffer.draw(draw_key, _STRETCH, count, self.recency, rollout.reward_scale, self.novelty_weight)
         replayed, fresh = self.prepare(agent, drawn, replayed_key), self.prepare(agent, rollout, fresh_key)
         agent, descent, metrics = self.fit(agent, state.descent, replayed, fresh, *keys)
         return agent, ReplayState(descent, buffer), metrics

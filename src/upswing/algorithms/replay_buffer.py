@@ -10,7 +10,7 @@ from upswing.core.rollout import Rollout
 
 
 class ReplayBuffer(NamedTuple):
-    """A ring along the time axis. Observations and rewards are raw, since their scales go on changing."""
+    """A ring along the time axis. Observations, rewards and bonuses are raw, since their scales go on changing."""
 
     rows: Rollout
     filled: Int[Array, ""]
@@ -23,28 +23,38 @@ class ReplayBuffer(NamedTuple):
         rows = jax.tree.map(lambda array: jnp.zeros((length, *array.shape[1:]), array.dtype), _kept(example))
         return cls(rows, jnp.int32(0), jnp.int32(0))
 
-    def add(self, rollout: Rollout) -> "ReplayBuffer":
+    def add(self, rollout: Rollout, bonus_weight: ScalarLike | None = None) -> "ReplayBuffer":
         steps, length = len(rollout.reward), len(self.rows.reward)
         # No return may run on past a rollout's end: what follows is the oldest row, or a resumed run's new episode.
         new = _kept(rollout)._replace(
-            reward=(rollout.reward - _bonus(rollout)) * rollout.reward_scale,
+            reward=(rollout.reward - _bonus(rollout, bonus_weight)) * rollout.reward_scale,
             truncated=rollout.truncated.at[-1].set(True),
         )
         rows = jax.tree.map(lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, self.next, 0), self.rows, new)
         return ReplayBuffer(rows, jnp.minimum(self.filled + steps, length), (self.next + steps) % length)
 
-    def draw(self, key: PRNGKeyArray, steps: int, count: int, recency: ScalarLike, reward_scale: ScalarLike) -> Rollout:
+    def draw(
+        self,
+        key: PRNGKeyArray,
+        steps: int,
+        count: int,
+        recency: ScalarLike,
+        reward_scale: ScalarLike,
+        bonus_weight: ScalarLike | None = None,
+    ) -> Rollout:
         """`count` stretches as the lanes of a rollout. Each ends u^(1 + recency) of the way back, for a uniform u."""
         age_key, lane_key = jax.random.split(key)
         age = (self.filled * jax.random.uniform(age_key, (count,), jnp.float32) ** (1 + recency)).astype(jnp.int32)
         time = (self.next - age + jnp.arange(-steps, 0)[:, None]) % self.filled
         lane = jax.random.randint(lane_key, (count,), 0, self.rows.reward.shape[1])
         drawn = jax.tree.map(lambda array: array.at[time, lane].get(mode="promise_in_bounds"), self.rows)
-        return drawn._replace(reward=drawn.reward / reward_scale + _bonus(drawn), reward_scale=reward_scale)
+        return drawn._replace(
+            reward=drawn.reward / reward_scale + _bonus(drawn, bonus_weight), reward_scale=reward_scale
+        )
 
 
-def _bonus(rollout: Rollout) -> ArrayLike:
-    return 0 if rollout.bonus is None else rollout.bonus
+def _bonus(rollout: Rollout, weight: ScalarLike | None) -> ArrayLike:
+    return 0 if weight is None else weight * rollout.bonus
 
 
 def _kept(rollout: Rollout) -> Rollout:

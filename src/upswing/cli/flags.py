@@ -33,8 +33,8 @@ def _inherits(group: type, name: str) -> bool:
 def show_default(setting: Setting, form: str = "{}") -> str:
     """The default, then that of each algorithm with another. `form` wraps each value."""
     shown = [form.format(_show(setting.default))]
-    group: type
-    for algo, group in BUILT_IN.items():
+    groups: dict[str, type] = dict(BUILT_IN)
+    for algo, group in groups.items():
         own = settings_of(group).get(setting.name, setting)
         if repr(own.default) != repr(setting.default):
             shown.append(f"{form.format(_show(own.default))} in {algo}")

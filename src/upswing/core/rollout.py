@@ -24,7 +24,7 @@ class Rollout(NamedTuple):
     reward_scale: Any = None
     """What `reward` has been divided by, once an algorithm gets it."""
     bonus: Any = None
-    """The part of `reward` that is a novelty bonus, and never had the env's units."""
+    """The novelty bonus, which never had the env's units. `reward` includes it, times `novelty_weight`."""
 
     @property
     def done(self) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from upswing.core.errors import EnvError
-from upswing.core.spaces import STATE, Arrays
+from upswing.core.spaces import MASK, STATE, Arrays
 from upswing.envs.contract import Fault, Transition, find_fault, one_number, unpack_reset, unpack_step
 from upswing.envs.local_pool import EnvList, LocalPool
 from upswing.envs.roster import Roster
@@ -87,7 +87,7 @@ class AgentsPool(EnvList):
                 if counted and name in self.roster.learners:
                     self._info.add(infos.get(agent, {}), ended)
             if not ended or (agent in acting and agent in observations):
-                self._write(name, agent, (observations, infos, state), moved.final_observation, lane, ended)
+                self._write(name, agent, (env, observations, infos, state), moved.final_observation, lane, ended)
 
     def _reset_env(self, index: int, into: dict[str, Arrays], swapped: bool, **seed: int) -> None:
         env, self._swapped[index] = self.envs[index], swapped and self.roster.two_sided
@@ -95,23 +95,25 @@ class AgentsPool(EnvList):
             observations, infos = unpack_reset(env.reset(**seed))
             if not (present := self._present(env)):
                 raise EnvError("env.agents is empty")
-            seen = observations, infos, self._state(env)
+            seen = env, observations, infos, self._state(env)
             for name, agent, _, lane in self._seats(index):
                 if agent in present:
                     self._write(name, agent, seen, into[name], lane, ended=False)
         except Exception as error:
             raise Fault.of(error, "reset", index) from error
 
-    def _write(self, name: str, agent: Any, seen: tuple[Any, Any, Any], into: Arrays, lane: int, ended: bool) -> None:
-        observations, infos, state = seen
+    def _write(self, name: str, agent: Any, seen: tuple[Any, ...], into: Arrays, lane: int, ended: bool) -> None:
+        (env, observations, infos, state), layouts = seen, self.roster.groups[name].layouts
         if agent not in observations:
             raise EnvError(f"{agent} is in env.agents, but has no observation")
+        # In a turn-based game made parallel, a player who waits has an empty mask, and its action is ignored.
+        waits = getattr(getattr(env, "aec_env", None), "agent_selection", agent) != agent
         try:
-            self.roster.groups[name].layouts.write(
-                None, observations[agent], infos.get(agent), into, lane, ended, state
-            )
+            layouts.write(None, observations[agent], infos.get(agent), into, lane, ended or waits, state)
         except EnvError as error:
             raise EnvError(f"for {agent}, {error}") from error
+        if waits and layouts.mask and not into[MASK][lane].any():
+            into[MASK][lane, np.cumsum(layouts.action.choices) - 1] = True
 
     def _present(self, env: Any) -> set[Any]:
         for agent in (present := set(env.agents)) - self._known:

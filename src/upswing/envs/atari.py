@@ -1,4 +1,4 @@
-"""Atari games under the protocol of Machado et al. 2018. An episode is a whole game, and its rewards are raw."""
+"""Atari games, preprocessed as in Mnih et al. 2015. As Machado et al. 2018 advise, an episode is a whole game."""
 
 from typing import Any
 

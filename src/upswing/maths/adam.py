@@ -13,12 +13,14 @@ _MEAN_DECAY, _SQUARE_DECAY = 0.9, 0.999
 class AdamState(NamedTuple):
     mean: Vector
     square: Vector
-    bias: Float[Array, " 2"]
-    """β₁ᵗ and β₂ᵗ, kept as products so that there is no counter to overflow."""
+    bias: Float[Array, "2 *p"]
+    """β₁ᵗ and β₂ᵗ, kept as products so that there is no counter to overflow. Each parameter may have its own."""
 
     @classmethod
-    def start(cls, size: int) -> "AdamState":
-        return cls(jnp.zeros(size, jnp.float32), jnp.zeros(size, jnp.float32), jnp.ones(2, jnp.float32))
+    def start(cls, size: int, pausable: bool = False) -> "AdamState":
+        """With `pausable`, each parameter counts its own steps, so that some can sit a step out."""
+        bias = jnp.ones((2, size) if pausable else 2, jnp.float32)
+        return cls(jnp.zeros(size, jnp.float32), jnp.zeros(size, jnp.float32), bias)
 
 
 def adam_step(
@@ -34,7 +36,7 @@ def adam_step(
         gradient *= max_norm / jnp.maximum(jnp.sqrt(gradient @ gradient), max_norm)
     mean = _MEAN_DECAY * state.mean + (1 - _MEAN_DECAY) * gradient
     square = _SQUARE_DECAY * state.square + (1 - _SQUARE_DECAY) * gradient * gradient
-    bias = state.bias * jnp.float32([_MEAN_DECAY, _SQUARE_DECAY])
+    bias = (state.bias.T * jnp.float32([_MEAN_DECAY, _SQUARE_DECAY])).T
     correction = jnp.sqrt(1 - bias[1])
     step = (learning_rate * correction / (1 - bias[0])) * mean / (jnp.sqrt(square) + epsilon * correction)
     return parameters - step, AdamState(mean, square, bias)

@@ -85,7 +85,8 @@ class Agent(eqx.Module):
         """‖∇ prediction‖², with respect to the state's features and the continuous part of the action."""
 
         def total(point: tuple[Array | None, RawAction]) -> Array:
-            return self.prediction(inputs._replace(features=point[0], hidden=None, reading=None), point[1]).sum()
+            alone = inputs._replace(features=point[0], runs=None, hidden=None, reading=None)
+            return self.prediction(alone, point[1]).sum()
 
         slopes = jax.tree.leaves(eqx.filter_grad(total)((inputs.features, action)))
         return sum((jnp.sum(jnp.square(slope), axis=1) for slope in slopes), jnp.zeros(len(action[0])))

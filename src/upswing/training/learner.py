@@ -59,7 +59,8 @@ def learn(
         rollout = rollout._replace(reward=jnp.sign(rollout.reward))
     if algorithm.scale_rewards:
         rewards, local_scale = rewards.observe(rollout.reward, rollout.done, rollout.valid, algorithm.gamma)
-        unit = reward_unit(local_scale, rewards.scale) if algorithm.focus else unit
+        # A bonus keeps its own size, so the values that were learned from it cannot change their unit.
+        unit = reward_unit(local_scale, rewards.scale) if algorithm.focus and state.novelty is None else unit
         metrics = {"reward_scale": rewards.scale * unit}
         if algorithm.replay:
             # Replay would take long to unlearn inflated values. A falling scale is left: it may be a first reward's.
@@ -80,8 +81,7 @@ def learn(
     if (novelty := state.novelty) and algorithm.novelty_weight is not None:
         novelty_key = jax.random.fold_in(as_key(key), 2**30)
         novelty, bonus, metrics["novelty"] = novelty.reward(agent.policy.encoder, rollout, algorithm.gamma, novelty_key)
-        bonus *= algorithm.novelty_weight
-        rollout = rollout._replace(reward=rollout.reward + bonus, bonus=bonus)
+        rollout = rollout._replace(reward=rollout.reward + algorithm.novelty_weight * bonus, bonus=bonus)
     if algorithm.focus:
         agent = scale_values(focus(agent, rollout.observation, weight), 1 / unit)
     agent, own, logged = algorithm.update(agent, state.algorithm, rollout, as_key(key))
