@@ -1,25 +1,26 @@
-"""The tables and figures of the mujoco study, with two more seeds at 250,000 steps, and SAC at equal CPU time.
+"""The tables and figures of the mujoco study, with SAC at equal CPU time.
 
-    python benchmarks/replay_claims.py STUDY_FOLDER
+    python benchmarks/replay_claims.py [--sac] [STUDY_FOLDER ...]
 
-The study may be of the first three tasks, of the other four, or of all. The figures go beside its own.
- Run again, it continues where it stopped.
+The folders' finished runs replace their namesakes in results/mujoco.json, from which all is computed and drawn.
 """
 
+import argparse
 import itertools
-import sys
+import json
 import tomllib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
+from processes import HERE
 from sac import run_sac
 
-import upswing
 from upswing.analysis.gather import gather
-from upswing.analysis.records import SMOOTHED_EPISODES, Record, trailing_mean
+from upswing.analysis.records import SMOOTHED_EPISODES, trailing_mean
 from upswing.analysis.statistics import Estimate, difference, interquartile_mean, mean_of_means
 from upswing.studies.definition import PUBLISHED
 
@@ -35,40 +36,52 @@ COLOURS = {
     REPLAY: "#d55e00",
     "SAC": "#000000",
 }
-STEPS, RETURN, CPU = 0, 2, 4
-AXES = {STEPS: "env steps", CPU: "CPU seconds"}
+AXES = {"step": "env steps", "cpu_seconds": "CPU seconds"}
+RESULTS, IMAGES, POINTS = HERE / "results" / "mujoco.json", HERE.parent / "docs" / "images", 50
 
-Runs = dict[tuple[str, str], list[Record]]
-
-
-def gather_runs(root: Path) -> Runs:
-    return {(arm.env, arm.variant): arm.records for arm in gather([root])[1]}
+Run = dict[str, Any]
+Runs = dict[tuple[str, str], list[Run]]
 
 
-def add_seeds_and_sac(runs: Runs, folder: Path) -> None:
-    variants = {name: STUDY["variants"][name] for name in (SHORT_PPO, REPLAY)}
-    upswing.study(STUDY | {"variants": variants}, folder, envs=MAIN_TASKS, seeds=[3, 4])
-    for cell, records in gather_runs(folder).items():
-        runs[cell] += records
-    for env in MAIN_TASKS:
-        budget = round(cpu_seconds(runs[env, REPLAY]))
-        runs[env, "SAC"] = [sac_record(env, seed, budget) for seed in range(STUDY["seeds"])]
+def as_stored(cell: tuple[str, str, int], final: float, training: float, curve: Any) -> Run:
+    """`curve` has rows of steps, CPU seconds and the smoothed training return."""
+    steps, seconds, returns = np.array(curve)[:, np.linspace(0, len(curve[0]) - 1, POINTS).astype(int)]
+    run = dict(zip(("env", "variant", "seed"), cell, strict=True))
+    run |= {"final": round(final, 2), "training": round(training, 2), "step": steps.astype(int).tolist()}
+    return run | {"cpu_seconds": seconds.round(1).tolist(), "return": returns.round(1).tolist()}
 
 
-def sac_record(env: str, seed: int, budget: int) -> Record:
+def study_runs(folder: Path) -> list[Run]:
+    return [
+        as_stored((arm.env, arm.variant, run.seed), run.final, run.training, run.curve[[0, 4, 2]])
+        for arm in gather([folder])[1]
+        for run in arm.records
+        if run.state == "finished"
+    ]
+
+
+def sac_run(env: str, seed: int, budget: int) -> Run:
     result = run_sac(env, seed, budget)
-    step, seconds, returns = np.array(result["episodes"]).T
+    steps, seconds, returns = np.array(result["episodes"]).T
     smooth = trailing_mean(returns, np.ones(len(returns)), SMOOTHED_EPISODES)
-    curve = np.stack([step, seconds, smooth, smooth, seconds])
-    return Record(Path(), seed, "finished", "", result["score"], returns[-100:].mean(), result["steps"], budget, curve)
+    return as_stored((env, "SAC", seed), result["score"], returns[-100:].mean(), [steps, seconds, smooth])
 
 
-def cpu_seconds(records: list[Record]) -> float:
-    return float(np.median([record.curve[CPU, -1] for record in records]))
+def store(new: list[Run]) -> Runs:
+    """Gives all the stored runs."""
+    cells = {(run["env"], run["variant"], run["seed"]): run for run in (*json.loads(RESULTS.read_text()), *new)}
+    RESULTS.write_text(
+        "[\n" + ",\n".join(json.dumps(cells[cell], separators=(",", ":")) for cell in sorted(cells)) + "\n]\n"
+    )
+    return {key: [cells[cell] for cell in group] for key, group in itertools.groupby(sorted(cells), lambda c: c[:2])}
 
 
-def scores(records: list[Record], kind: str = "final") -> np.ndarray:
-    return np.array([getattr(record, kind) for record in records])
+def last(runs: list[Run], column: str) -> float:
+    return float(np.median([run[column][-1] for run in runs]))
+
+
+def scores(runs: list[Run], kind: str = "final") -> np.ndarray:
+    return np.array([run[kind] for run in runs])
 
 
 def shown(estimate: Estimate, digits: int) -> str:
@@ -85,13 +98,13 @@ def print_table(title: str, runs: Runs, envs: list[str], kind: str) -> None:
 def print_claims(runs: Runs) -> None:
     print()
     for variant in (name for name in COLOURS if (MAIN_TASKS[0], name) in runs):
-        costs = [(cpu_seconds(runs[env, variant]), scores(runs[env, variant], "steps").mean()) for env in MAIN_TASKS]
+        costs = [(last(runs[env, variant], "cpu_seconds"), last(runs[env, variant], "step")) for env in MAIN_TASKS]
         print(variant, *(f"{seconds:.0f} CPU seconds for {steps:,.0f} steps;" for seconds, steps in costs))
     for variant in (REPLAY, SHORT_PPO):
         scaled = [scores(runs[env, variant]) / scores(runs[env, "ppo"]).mean() for env in MAIN_TASKS]
         print(f"{variant}'s interquartile mean, in units of ppo's return: {shown(interquartile_mean(scaled), 2)}")
     for env in MAIN_TASKS:
-        for other in ("ppo", "SAC"):
+        for other in (name for name in (SHORT_PPO, "ppo", "SAC") if (env, name) in runs):
             found = difference([scores(runs[env, REPLAY])], [scores(runs[env, other])])[0]
             print(f"{env}: replay − {other} is {shown(found, 0)}")
 
@@ -108,8 +121,8 @@ def draw(runs: Runs, envs: list[str]) -> Figure:
     for row, (along, label) in zip(figure.subplots(2, len(envs), sharey="col"), AXES.items(), strict=True):
         for env, axes in zip(envs, row, strict=True):
             for variant in (name for name in COLOURS if (env, name) in runs):
-                draw_variant(axes, [record.curve for record in runs[env, variant]], along, variant)
-            axes.set_title(env if along == STEPS else "", fontsize=10)
+                draw_variant(axes, runs[env, variant], along, variant)
+            axes.set_title(env if along == "step" else "", fontsize=10)
             axes.set_xlabel(label, fontsize=9)
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             axes.tick_params(labelsize=8)
@@ -119,22 +132,26 @@ def draw(runs: Runs, envs: list[str]) -> Figure:
     return figure
 
 
-def draw_variant(axes: Axes, curves: list[np.ndarray], along: int, variant: str) -> None:
-    grid = np.linspace(max(c[along, 0] for c in curves), np.median([c[along, -1] for c in curves]), 80)
-    returns, colour = np.array([np.interp(grid, curve[along], curve[RETURN]) for curve in curves]), COLOURS[variant]
+def draw_variant(axes: Axes, runs: list[Run], along: str, variant: str) -> None:
+    grid, colour = np.linspace(max(run[along][0] for run in runs), last(runs, along), POINTS), COLOURS[variant]
+    returns = np.array([np.interp(grid, run[along], run["return"]) for run in runs])
     axes.plot(grid, returns.mean(axis=0), color=colour, label=variant, linewidth=1.3)
     axes.fill_between(grid, returns.min(axis=0), returns.max(axis=0), color=colour, alpha=0.12, linewidth=0)
 
 
 if __name__ == "__main__":
-    root = Path(sys.argv[1]).resolve()
-    runs = gather_runs(root)
-    if (MAIN_TASKS[0], REPLAY) in runs:
-        add_seeds_and_sac(runs, root.with_name(f"{root.name}-more-seeds"))
-        print_claims(runs)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folders", nargs="*", type=Path, metavar="STUDY_FOLDER")
+    parser.add_argument("--sac", action="store_true", help="Run SAC for as long as replay took, on the same machine.")
+    arguments = parser.parse_args()
+    runs = store([run for folder in arguments.folders for run in study_runs(folder)])
+    for env in MAIN_TASKS if arguments.sac else ():
+        budget = round(last(runs[env, REPLAY], "cpu_seconds"))
+        runs = store([sac_run(env, seed, budget) for seed in range(STUDY["seeds"])])
+    print_claims(runs)
     for name, envs in {"main": MAIN_TASKS, "other": STUDY["envs"][3:]}.items():
         if all((env, REPLAY) in runs for env in envs):
             print_table("final policy", runs, envs, "final")
             print_table("last 100 training episodes", runs, envs, "training")
             print_gains(runs, envs)
-            draw(runs, envs).savefig(root / "figures" / f"mujoco-{name}.png")
+            draw(runs, envs).savefig(IMAGES / f"mujoco-{name}.png")

@@ -4,6 +4,7 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
+from cue import Cue
 from fake_envs import TINY, Counter, policy_for, source_of
 from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
@@ -116,3 +117,20 @@ def test_one_legal_action_of_1400_and_then_none():
         run.policy.act([0.0])
     with pytest.raises(upswing.UpswingError, match=r"OneOfMany.*step.*leaves no legal action"):
         upswing.train(OneOfMany, env_kwargs={"empty_at": 30}, **settings)
+
+
+def test_a_jax_envs_logit_mask_is_not_taken_for_its_opposite():
+    class Logits(Cue):
+        def action_masks(self, state):
+            return np.float32([0, 0, 0, -np.inf])
+
+    ((level, message),) = upswing.check(Logits, steps=5).findings
+    assert level == "error" and "must be 1 or true where an action is legal" in message
+
+
+def test_a_check_says_which_mask_is_used_and_which_is_not():
+    class Attribute(Counter):
+        action_space, action_masks = Discrete(2), (True, False)
+
+    assert ("note", "Actions are masked by action_masks().") in upswing.check(ByMethod, steps=5).findings
+    assert upswing.check(Attribute, steps=5).findings[0].message.startswith("No mask is used.")

@@ -54,6 +54,11 @@ def test_a_team_reports_each_agent_and_acts_without_the_state(relay):
         team["couch"]
 
 
+def test_a_teams_report_judges_each_group(tmp_path):
+    upswing.train(Relay, steps=240, out=tmp_path, central_critic=True, **TINY)
+    assert any(found.startswith("coach: Every episode returned 20") for found in upswing.report(tmp_path).findings)
+
+
 def test_a_team_resumes_bit_for_bit_in_a_worker(relay, tmp_path):
     upswing.train(Relay, steps=96, out=tmp_path, central_critic=True, callback=stop_at(48), **TINY)
     upswing.resume(tmp_path, progress=False, workers=1)
@@ -84,7 +89,13 @@ def test_self_play_beats_a_random_player_and_its_first_snapshot(tmp_path):
         result = upswing.evaluate(whole, episodes=400, opponent=opponent)
         assert result.mean_return == pytest.approx(2 / 3, abs=0.08)
         assert result.agent_returns.keys() == {"north", "south"}
-    upswing.train(Auction, out=tmp_path / "parts", callback=stop_at(500), **settings)
+    with pytest.raises(upswing.UpswingError, match="would delete its own opponent"):
+        upswing.train(Auction, out=whole, overwrite=True, opponent=opponent, **settings)
+
+    def stop_at_a_snapshot(update):
+        return (tmp_path / "parts" / "snapshot-5.safetensors").exists() and update.stop()
+
+    assert upswing.train(Auction, out=tmp_path / "parts", callback=stop_at_a_snapshot, **settings).steps == 480 + 24
     assert fingerprint(upswing.resume(tmp_path / "parts", progress=False).folder) == fingerprint(whole)
 
 
@@ -103,6 +114,8 @@ class Lingering(Relay):
         (Relay, {"max_episode_steps": 3}, "max_episode_steps cannot reach inside a PettingZoo env"),
         (Relay, {"warm_start": "anywhere"}, "warm_start needs one shared policy"),
         (Auction, {"central_critic": True}, r"central_critic needs Auction.state\(\)"),
+        (Auction, {"self_play": True, "sharing": "none"}, "sharing cannot be none"),
+        (Auction, {"opponent": "randm"}, "opponent is random or a policy's path"),
         (Counter, {"self_play": True}, "self_play needs a PettingZoo parallel env"),
         (Lingering, {}, "runner_0 has terminated or been truncated, but is still in env.agents"),
     ],

@@ -23,6 +23,7 @@ _DIAGNOSTICS = (
     "step_fraction",
     "final_info/is_success",
 )
+_MOST_GROUPS = 6
 
 
 def write_run_report(folder: Path, out: Path) -> list[str]:
@@ -32,8 +33,11 @@ def write_run_report(folder: Path, out: Path) -> list[str]:
     env = summary.get("env") or references.short_name(settings["env"])
     title = f"{env}, {references.short_name(settings['algo'])}, seed {settings['seed']}"
     curve = plots.as_bytes(plots.learning_curve(metrics, title), "png")
-    diagnostics = plots.as_bytes(plots.diagnostics(metrics, [name for name in _DIAGNOSTICS if name in metrics]), "png")
-    findings = health.findings(metrics, settings)
+    groups = _by_group(metrics)
+    names = [f"{name}/{group}" for name in ("episode_return", *_DIAGNOSTICS) for group in list(groups)[:_MOST_GROUPS]]
+    diagnostics = plots.as_bytes(plots.diagnostics(metrics, [x for x in names or _DIAGNOSTICS if x in metrics]), "png")
+    findings = [] if groups else health.findings(metrics, settings)
+    findings += [f"{group}: {found}" for group, own in groups.items() for found in health.findings(own, settings)]
     if summary.get("outcome") == "failed":
         findings.insert(0, f"The run failed: {summary['error']}")
     page = render(
@@ -48,3 +52,10 @@ def write_run_report(folder: Path, out: Path) -> list[str]:
     write_atomically(out / run_folder.CURVE, curve)
     write_atomically(out / run_folder.REPORT, page)
     return findings
+
+
+def _by_group(metrics: health.Columns) -> dict[str, health.Columns]:
+    """With a policy for each of several groups, each one's columns under the usual names."""
+    groups = [name.partition("/")[2] for name in metrics if name.startswith("episodes/")]
+    split = [(*name.partition("/")[::2], column) for name, column in metrics.items()]
+    return {group: metrics | {name: column for name, owner, column in split if owner == group} for group in groups}

@@ -181,6 +181,7 @@ class Layout:
     def read_mask(self, mask: Any, rows: int | None = None) -> np.ndarray:
         """A mask over these actions as one flat row, or as `rows` of them. It may come as one array per choice."""
         wanted = f"It needs {self.options} entries, each true or false: the options of each choice, side by side"
+        mask = [mask[key] for key in sorted(mask)] if isinstance(mask, dict) else mask
         try:
             by_choice = isinstance(mask, tuple | list) and [np.shape(x)[-1:] for x in mask] == [
                 (n,) for n in self.choices

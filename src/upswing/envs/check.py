@@ -14,6 +14,7 @@ from upswing.core.spaces import MASK_KEY, Arrays
 from upswing.envs import saved_state
 from upswing.envs.agents_pool import AgentsPool, by_env, local_pool
 from upswing.envs.contract import Fault, check_values
+from upswing.envs.description import describe
 from upswing.envs.layouts import MASK_METHOD, attribute_of
 from upswing.envs.local_pool import LocalPool
 from upswing.envs.random_actions import random_actions
@@ -74,6 +75,8 @@ class _Watched(gymnasium.Env):
             self._check_observation(result[0])
             if self._misses_masks and MASK_KEY in result[-1]:
                 self.report.add("error", f"step() gives info['{MASK_KEY}'], but reset() does not. Give it in both.")
+            elif self._misses_masks and (MASK_METHOD in result[-1] or self.action_masks is not None):
+                self.report.add("warning", f"No mask is used. Give info['{MASK_KEY}'], or a method {MASK_METHOD}().")
         self.seconds += time.perf_counter() - started
         return result
 
@@ -134,6 +137,8 @@ def check_source(source: Source, steps: int, seconds: float) -> CheckReport:
     report = inspect_env(source, steps, seconds)
     if not report.ok:
         return report
+    for sentence in describe(source):
+        report.add("note", sentence)
     if not report.episodes and source.time_limit is None:
         report.add(
             "warning",

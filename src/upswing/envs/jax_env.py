@@ -98,7 +98,9 @@ class CompiledEnv:
         if self.layouts.mask:
             mask = observation[MASK_KEY] if self.layouts.mask == "key" else self.env.action_masks(state)
             flat = jnp.concatenate([jnp.ravel(jnp.asarray(part)) for part in jax.tree.leaves(mask)])
-            arrays[MASK] = _shaped(flat, (self.layouts.action.options,), MASK_KEY).astype(bool)
+            flat = _shaped(flat, (self.layouts.action.options,), MASK_KEY)
+            # Logits of 0 and −∞ would pass for the opposite mask. Traced code cannot raise, but an empty mask will.
+            arrays[MASK] = (flat == 1) & jnp.all((flat == 0) | (flat == 1))
         return arrays
 
 

@@ -13,7 +13,10 @@ from upswing.settings.run import EnvSettings
 
 MaskSource = Literal["key", "method", "info"]
 MASK_METHOD = "action_masks"
-NO_LEGAL_ACTION = "the action mask leaves no legal action. End the episode there, or allow an action that does nothing"
+NO_LEGAL_ACTION = (
+    "the action mask leaves no legal action. It must be 1 or true where an action is legal, and 0 or false elsewhere. "
+    "If none is, end the episode there, or allow an action that does nothing"
+)
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,8 @@ def read_roster(env: Any, name: str, settings: EnvSettings, keys: Mapping[str, t
         state = _state_leaf(env, name)
         each = {a: dataclasses.replace(x, observation=Layout((*x.observation.leaves, state))) for a, x in each.items()}
     if settings.self_play or settings.opponent:
+        if settings.sharing == "none":
+            raise SettingError("self_play and opponent train one policy for both sides, so sharing cannot be none.")
         return _two_sides(each, name)
     if settings.sharing == "all":
         _require_alike(each, f"sharing = all needs the agents of {name} to have the same spaces")

@@ -67,7 +67,7 @@ class Setting:
             parsed = _convert(self.kind, value)
             self._check_range(*(parsed if isinstance(parsed, tuple) else (parsed,)))
         except ValueError as error:
-            raise SettingError(f"{self.name} cannot be {value!r}: {error}") from None
+            raise SettingError(f"{self.name} cannot be {value!r:.80}: {error}") from None
         return parsed
 
     def _check_range(self, *numbers: Any) -> None:

@@ -51,7 +51,9 @@ class Checkpoint(NamedTuple):
             trees = {name: fill_arrays(tree, self.tensors, name) for name, tree in _trees(template).items()}
         except ValueError as error:
             raise StorageError(
-                f"{self.path} does not fit this run's env and settings: {error}. Undo the change, or start a new run."
+                f"{self.path} does not fit this run's env and settings: {error}. "
+                "The env's spaces, the networks, the buffer and the groups are fixed once a run starts. "
+                "Undo the change, or start a new run."
             ) from error
         collector = CollectorState(trees.pop("collector"), self.header["saved_envs"])
         counters = {name: self.header[name] for name in ("step", "iteration", "reached_target")}

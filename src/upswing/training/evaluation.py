@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import os
+from pathlib import Path
 from typing import Any
 
 from upswing.collect.scoring import Evaluation, Scorer
@@ -45,7 +46,7 @@ def evaluate(
 
     `policy` may be a run folder or a policy file in one, and `env` is then the run's own unless given. An id always
     means the real Gymnasium env. An episode of an env with no time limit is cut after `max_steps`. In a game of two
-    sides, `opponent=` is "random" or a saved policy, and the two change sides after each episode.
+    sides, `opponent=` is "random" or a policy's path, and the two change sides after each episode.
     """
     episodes, seed = as_setting("episodes", episodes, "eval_episodes"), as_setting("seed", seed, "seed")
     max_steps = as_setting("max_steps", max_steps, "eval_max_steps")
@@ -127,6 +128,8 @@ def load_opponent(source: Source, allow_code: bool = False) -> Policy | None:
     """None for a random one, and where the env has no other side."""
     if source.settings.opponent is None or source.settings.opponent == RANDOM_OPPONENT:
         return None
+    if not Path(source.settings.opponent).expanduser().exists():
+        raise SettingError(f"opponent is random or a policy's path, and there is no {source.settings.opponent}.")
     opponent = load_policy(source.settings.opponent, allow_code=allow_code)
     if isinstance(opponent, Team):
         raise SettingError("opponent must be one policy for both sides, and this has one for each group.")
@@ -140,7 +143,7 @@ def _keys_of(policy: Policy) -> tuple[str, ...]:
 
 def _seat_team(team: Team, source: Source) -> None:
     if source.kind != "agents" or source.settings.opponent:
-        raise EnvError("A team needs its PettingZoo env, and no opponent. For one of its policies, use policy[agent].")
+        raise EnvError("This policy is a team, which plays every agent of its PettingZoo env and takes no opponent.")
     source.settings = dataclasses.replace(source.settings, sharing="none")
     source.agent_keys = {str(agent): _keys_of(team[agent]) for agent in source.env.possible_agents}
     for agent, group in source.roster.groups.items():

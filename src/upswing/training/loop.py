@@ -94,6 +94,8 @@ class Loop:
         self.table.append(row)
         if self.recorder:
             self.recorder.metrics.write_last_row()
+            if state.snapshots is not self.state.snapshots:
+                self.recorder.snapshots(state.snapshots)
         self.state = state._replace(reached_target=self._reached_target(row))
         if self.recorder and self.recorder.checkpoint_is_due():
             self.recorder.checkpoint(self.state)
@@ -162,10 +164,8 @@ class Loop:
         recorder.checkpoint(self.state)
         for name in (run_folder.POLICY, *([] if self.best else [run_folder.BEST])):
             recorder.policy(name, self.engine.policy(self.state), self.state.step)
-        if snapshots := self.state.snapshots:
-            for name, policy, step in zip(run_folder.SNAPSHOTS, snapshots.policies, snapshots.steps, strict=True):
-                if step >= 0:
-                    recorder.policy(name, policy, int(step))
+        if self.state.snapshots:
+            recorder.snapshots(self.state.snapshots)
 
     def _keep_if_best(self, eval_return: float, policy: Policy | Team, step: int) -> None:
         # A tie goes to the later policy, which has had more training.

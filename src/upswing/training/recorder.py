@@ -14,6 +14,7 @@ from upswing.storage.config_file import write_config
 from upswing.storage.metrics import MetricsTable, MetricsWriter
 from upswing.storage.policy_file import write_policy
 from upswing.training.config import Config
+from upswing.training.self_play import Snapshots
 
 
 class Recorder:
@@ -35,6 +36,11 @@ class Recorder:
 
     def policy(self, name: str, policy: Policy | Team, step: int, eval_return: float | None = None) -> None:
         write_policy(self.folder / name, policy, {"env": self.env_name, "step": step, "eval_return": eval_return})
+
+    def snapshots(self, snapshots: Snapshots) -> None:
+        for name, policy, step in zip(run_folder.SNAPSHOTS, snapshots.policies, snapshots.steps, strict=True):
+            if step >= 0:
+                self.policy(name, policy, int(step))
 
     def summary(self, state: RunState, outcome: str, evaluation: Evaluation | None = None, **more: Any) -> None:
         summary = {

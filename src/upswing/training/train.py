@@ -96,6 +96,8 @@ def begin(
         run_folder.refuse_collection(folder)
         if not overwrite:
             run_folder.refuse_existing(folder)
+        if (opponent := config.env_settings.opponent) and folder.resolve() in (Path(opponent), Path(opponent).parent):
+            raise SettingError(f"A new run in {folder} would delete its own opponent. Choose another folder.")
     resources.enter_context(persistent_cache(config.run.compilation_cache))
     engine = open_engine(config, eval_env, resources, resuming=False)
     if folder is True:
