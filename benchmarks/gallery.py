@@ -55,6 +55,7 @@ TASKS = {
     "walker": Task("BipedalWalker-v3", {}, seeds=1, episodes=50),
     "pusher": Task("Pusher-v5", {}, seeds=1),
     "highway": Task("highway-fast-v0", {}, seeds=1, episodes=50),
+    "highway-replay": Task("highway-fast-v0 --algo penalty-ppo-replay", {}, seeds=1, episodes=50),
 }
 
 
@@ -123,7 +124,8 @@ def record(folder: Path, path: Path) -> None:
 
 def run_task(name: str) -> None:
     task, folders = TASKS[name], {}
-    for label, flags in ({"penalty-ppo": ""} | task.rivals).items():
+    algo = task.words.partition("--algo ")[2] or "penalty-ppo"
+    for label, flags in ({algo: ""} | task.rivals).items():
         folders[label] = [RUNS / name / label / f"seed-{seed}" for seed in range(task.seeds)]
         results = [
             remembered(run.with_suffix(".json"), lambda: train_and_score(name, flags, seed, run))  # noqa: B023
@@ -135,7 +137,7 @@ def run_task(name: str) -> None:
     print(name, remembered(RUNS / name / "references.json", lambda: reference_figures(name)), flush=True)
     IMAGES.mkdir(parents=True, exist_ok=True)
     draw_curves(folders, IMAGES / f"{name}.png")
-    record(folders["penalty-ppo"][0], IMAGES / f"{name}.gif")
+    record(folders[algo][0], IMAGES / f"{name}.gif")
 
 
 if __name__ == "__main__":

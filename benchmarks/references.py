@@ -28,13 +28,14 @@ def random_return(env: str, episodes: int) -> float:
         seen, ended = pool.reset([0]), 0
         while ended < episodes:
             if source.kind == "agents":
-                ((name, group),) = source.roster.groups.items()
-                groups, over = pool.step({name: by_env(random_actions(group.layouts.action, seen[name], rng), 1)})
-                moved, seen = groups[name], {name: groups[name].observation}
+                layouts = {name: group.layouts.action for name, group in source.roster.groups.items()}
+                groups, over = pool.step({n: by_env(random_actions(layouts[n], seen[n], rng), 1) for n in layouts})
+                seen = {name: moved.observation for name, moved in groups.items()}
+                rewards = np.concatenate([moved.reward for moved in groups.values()])
             else:
                 moved = pool.step(random_actions(source.layouts.action, seen, rng))
-                over, seen = moved.terminated | moved.truncated, moved.observation
-            total, ended = total + moved.reward.mean(), ended + int(over[0])
+                over, seen, rewards = moved.terminated | moved.truncated, moved.observation, moved.reward
+            total, ended = total + rewards.mean(), ended + int(over[0])
     return total / episodes
 
 

@@ -7,6 +7,7 @@ import sys
 import gymnasium
 import numpy as np
 import pytest
+from fake_envs import TINY
 from PIL import Image, ImageSequence
 from small_runs import SMALL_FLAGS, THERMOSTAT, python, train_small
 
@@ -87,6 +88,16 @@ def test_play_records_and_shows_the_episode(command, folder):
     imageio_ffmpeg = pytest.importorskip("imageio_ffmpeg")
     assert command("play", folder, "--video", "a.mp4", "--max-steps", 12)[0] == 0
     assert imageio_ffmpeg.count_frames_and_secs("a.mp4")[0] == 13
+
+
+def test_a_road_is_drawn_with_no_display(monkeypatch, tmp_path):
+    pytest.importorskip("highway_env")
+    for name in ("SDL_VIDEODRIVER", "DISPLAY", "WAYLAND_DISPLAY"):
+        monkeypatch.delenv(name, raising=False)
+    policy = upswing.train("highway-fast-v0", steps=4, **TINY | {"num_envs": 1, "rollout_steps": 4}).policy
+    upswing.play(policy, video=tmp_path / "road.gif", max_steps=1)
+    with Image.open(tmp_path / "road.gif") as gif:
+        assert np.asarray(gif.convert("L")).mean() > 50
 
 
 def test_seeds_print_each_score_and_an_interval(command):

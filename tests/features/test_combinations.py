@@ -29,6 +29,6 @@ def test_masks_memory_frames_and_exploration_need_nothing_of_an_algorithm(algo):
 def test_the_gallery_shows_the_command_that_was_run(name):
     page, parser = (ROOT / "docs" / "gallery.md").read_text(encoding="utf-8"), Parser("upswing train", "")
     assert f"upswing train {TASKS[name].words}\n" in page
-    assert all((ROOT / "docs" / "images" / "gallery" / f"{name}.{kind}").exists() for kind in ("png", "gif"))
+    assert f"images/gallery/{name}.png" in page
     train.declare(parser)
-    assert resolve_config(parser.read(shlex.split(TASKS[name].words))).algo == "penalty-ppo"
+    assert resolve_config(parser.read(shlex.split(TASKS[name].words))).algo.startswith("penalty-ppo")

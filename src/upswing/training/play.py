@@ -106,6 +106,7 @@ def _frame(env: Any) -> np.ndarray:
 @contextlib.contextmanager
 def _quiet_pygame() -> Iterator[None]:
     """pygame greets on stdout, which is for results, and complains of a missing display that it does not need."""
-    variables = {"SDL_VIDEODRIVER": "dummy"} if _has_no_display() else {}
+    # Not SDL's "dummy" driver, under which highway-env draws only black.
+    variables = {"SDL_VIDEODRIVER": "offscreen"} if _has_no_display() else {}
     with contextlib.redirect_stdout(sys.stderr), mock.patch.dict(os.environ, variables):
         yield
