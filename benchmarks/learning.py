@@ -20,7 +20,7 @@ from upswing.analysis.statistics import mean_interval
 
 RUNS = Path(__file__).resolve().parent / ".runs" / "learning"
 SEEDS, EPISODES, SCORING_SEED = 5, 100, 1000
-PPO_FAMILY = ("ppo", "penalty-ppo")
+PPO_FAMILY, REPLAY = ("ppo", "penalty-ppo"), "penalty-ppo-replay"
 
 
 class Case(NamedTuple):
@@ -41,14 +41,18 @@ class Case(NamedTuple):
 CASES = [
     Case("Pendulum-v1", "penalty-ppo", 60_000, preset=True),
     *(Case("Pendulum-v1", algo, 200_000) for algo in PPO_FAMILY),
+    Case("Pendulum-v1", REPLAY, 12_000, preset=True),
+    Case("Pendulum-v1", REPLAY, 30_000),
     Case("Pendulum-v1", "trpo", 500_000),
     Case("Pendulum-v1", "vpg", 1_000_000),
     *(Case("CartPole-v1", algo, 100_000) for algo in PPO_FAMILY),
+    Case("CartPole-v1", REPLAY, 50_000),
     *(Case("CartPole-v1", algo, 500_000) for algo in ("trpo", "vpg")),
     *(Case("Acrobot-v1", algo, 300_000) for algo in PPO_FAMILY),
     *(Case(env, algo, 100_000) for env in CONTROLLERS for algo in PPO_FAMILY),
     *(Case(env, algo, 300_000) for env in ("Hopper-v5", "InvertedDoublePendulum-v5") for algo in PPO_FAMILY),
     *(Case("LunarLander-v3", algo, 500_000) for algo in PPO_FAMILY),
+    Case("LunarLander-v3", REPLAY, 150_000),
 ]
 
 

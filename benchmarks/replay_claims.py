@@ -88,16 +88,20 @@ def shown(estimate: Estimate, digits: int) -> str:
     return "{:.{d}f} ({:.{d}f} to {:.{d}f})".format(*estimate, d=digits).replace("-", "−")
 
 
+def variants_on(runs: Runs, envs: list[str]) -> list[str]:
+    return [name for name in COLOURS if all((env, name) in runs for env in envs)]
+
+
 def print_table(title: str, runs: Runs, envs: list[str], kind: str) -> None:
     print(f"\n| {title} | {' | '.join(envs)} |\n|" + " --- |" * (1 + len(envs)))
-    for variant in (name for name in COLOURS if (envs[0], name) in runs):
+    for variant in variants_on(runs, envs):
         means = [mean_of_means([scores(runs[env, variant], kind)]) for env in envs]
         print(f"| `{variant}` | " + " | ".join(shown(mean, int(abs(mean.value) < 100)) for mean in means) + " |")
 
 
 def print_claims(runs: Runs) -> None:
     print()
-    for variant in (name for name in COLOURS if (MAIN_TASKS[0], name) in runs):
+    for variant in variants_on(runs, MAIN_TASKS):
         costs = [(last(runs[env, variant], "cpu_seconds"), last(runs[env, variant], "step")) for env in MAIN_TASKS]
         print(variant, *(f"{seconds:.0f} CPU seconds for {steps:,.0f} steps;" for seconds, steps in costs))
     for variant in (REPLAY, SHORT_PPO):
@@ -148,9 +152,10 @@ if __name__ == "__main__":
     for env in MAIN_TASKS if arguments.sac else ():
         budget = round(last(runs[env, REPLAY], "cpu_seconds"))
         runs = store([sac_run(env, seed, budget) for seed in range(STUDY["seeds"])])
-    print_claims(runs)
+    if {REPLAY, SHORT_PPO, "ppo"} <= set(variants_on(runs, MAIN_TASKS)):
+        print_claims(runs)
     for name, envs in {"main": MAIN_TASKS, "other": STUDY["envs"][3:]}.items():
-        if all((env, REPLAY) in runs for env in envs):
+        if REPLAY in variants_on(runs, envs):
             print_table("final policy", runs, envs, "final")
             print_table("last 100 training episodes", runs, envs, "training")
             print_gains(runs, envs)
