@@ -107,6 +107,8 @@ def test_the_surrogate_goes_over_every_choice_and_pays_the_critic_nothing(space)
         weight = special.softmax(forward(old.policy.actor, states), axis=1).T
     values = np.array([q_values(agent.critic, space, states, action) for action in choices])
     advantage = values - (weight * values).sum(axis=0)
+    spread = np.sqrt((weight * advantage**2).sum(axis=0))
+    advantage /= spread + 0.1 * spread.mean()
     advantage /= np.sqrt((weight * advantage**2).sum(axis=0).mean())
 
     def surrogate(actor):
@@ -126,6 +128,27 @@ def test_the_surrogate_goes_over_every_choice_and_pays_the_critic_nothing(space)
     expected = derivative(lambda actor: surrogate(actor) + overshoot(actor), agent.policy.actor)
     assert_allclose(flatten(gradient.policy.actor), expected, atol=1e-4)
     assert_allclose(flatten(gradient.critic), 0.3 * derivative(critic_term, agent.critic), atol=1e-4)
+
+
+@pytest.mark.parametrize("space", [BOX, DISCRETE], ids=["sampled", "exact"])
+def test_a_replayed_return_is_q_plus_the_discounted_td_errors_of_the_present_policy(space):
+    agent = make_agent(space, ALGORITHM.critic_design)
+    rollout = make_rollout(agent)
+    states, taken, reward = samples_of(rollout)
+    following = jax.tree.map(lambda array: np.roll(array, -1, axis=0), rollout.observation)
+    never = np.zeros_like(rollout.terminated)
+    rollout = rollout._replace(distribution=None, final_observation=following, terminated=never, truncated=never)
+    after = np.roll(states, -4, axis=0)
+    outputs = forward(agent.policy.actor, after)
+    if space == BOX:
+        value = q_values(agent.critic, space, after, outputs)
+    else:
+        every = [q_values(agent.critic, space, after, np.full((32, 1), action)) for action in range(3)]
+        value = (special.softmax(outputs, axis=1).T * every).sum(axis=0)
+    q = q_values(agent.critic, space, states, taken)
+    error, decay = (reward + ALGORITHM.gamma * value - q).reshape(8, 4), ALGORITHM.gamma * ALGORITHM.gae_lambda
+    expected = q + np.ravel([decay ** np.arange(8 - start) @ error[start:] for start in range(8)])
+    assert_allclose(batch_and_gradient(ALGORITHM, agent, agent, rollout)[0].target, expected, atol=1e-4)
 
 
 def test_the_update_ratio_sets_the_work_and_a_resumed_run_has_its_buffer(tmp_path):

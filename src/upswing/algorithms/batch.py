@@ -51,7 +51,7 @@ class Batch(NamedTuple):
 def make_batch(algorithm: Algorithm, agent: Agent, rollout: Rollout, key: PRNGKeyArray) -> Batch:
     """Compute returns and advantages, and merge time and lane into one axis.
 
-    In a rollout with no distribution, the agent's present policy counts as the old one.
+    A rollout with no distribution is off-policy: the present policy counts as the old one, and the returns are Q(λ)'s.
     """
     key, final_key = jax.random.split(key)
     if algorithm.returns == "monte-carlo":
@@ -66,6 +66,7 @@ def make_batch(algorithm: Algorithm, agent: Agent, rollout: Rollout, key: PRNGKe
             rollout.truncated,
             algorithm.gamma,
             algorithm.gae_lambda,
+            _values_of_actions(agent, rollout) if rollout.distribution is None else None,
         )
     rows = rollout.observation, rollout.action, rollout.distribution, target
     (observation, action, old, target), valid, runs = as_rows(agent, rollout, rows)
@@ -75,6 +76,11 @@ def make_batch(algorithm: Algorithm, agent: Agent, rollout: Rollout, key: PRNGKe
     value, share = agent.state_value(inputs, probes), shares(valid)
     advantage = standardise(target - value, share) if algorithm.normalise_advantages else target - value
     return Batch(inputs, action, old, old.log_prob(action), target, value, advantage, probes, share)
+
+
+def _values_of_actions(agent: Agent, rollout: Rollout) -> Float[Array, "time lane"]:
+    action = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), rollout.action)
+    return agent.prediction(agent.inputs(rollout.observation), action).reshape(rollout.reward.shape)
 
 
 def critic_loss(agent: Agent, batch: Batch) -> Scalar:

@@ -15,6 +15,8 @@ from upswing.networks.critics import ExactQCritic
 
 PerChoice = Float[Array, "k n"]
 
+_SPREAD_FLOOR = 0.1
+
 
 def draw_choices(agent: Agent, batch: Batch, count: int, key: PRNGKeyArray) -> list[RawAction] | None:
     """`count` actions of the old policy for each state. None where all the actions can be listed."""
@@ -53,7 +55,12 @@ class Choices(NamedTuple):
         # Measuring from one of them makes equal values exactly 0, where their rounded mean would not.
         values -= values[0]
         advantage = values - jnp.sum(self.weight * values, axis=0)
-        return standardise(advantage, self.weight * self.share) if standardised else advantage
+        if not standardised:
+            return advantage
+        # Without this, the few states in which a fall is at stake would decide the whole update.
+        spread = jnp.sqrt(jnp.sum(self.weight * jnp.square(advantage), axis=0))
+        spread += _SPREAD_FLOOR * jnp.sum(self.share * spread)
+        return standardise(advantage / jnp.where(spread > 0, spread, 1), self.weight * self.share)
 
 
 def _log_probs(distribution: Joint, actions: RawAction | None) -> PerChoice:

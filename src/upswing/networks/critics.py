@@ -80,7 +80,7 @@ class ExactQCritic(eqx.Module):
 
 
 class SampledQCritic(eqx.Module):
-    """Q(s, a) for any action space, with V̂ the mean over N actions of the old policy."""
+    """Q(s, a) for any action space, with V̂ the mean over N actions of the old policy, or for N = 0 Q at its mode."""
 
     body: Body
     output: Dense
@@ -88,6 +88,8 @@ class SampledQCritic(eqx.Module):
     samples: int = eqx.field(static=True)
 
     def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> Float[Array, "n samples described"]:
+        if not self.samples:
+            return policy.describe(old.mode())[:, None]
         noise = policy.noise(key, (self.samples, len(jax.tree.leaves(old)[0])), antithetic=True)
         return jax.vmap(lambda one: policy.describe(old.sample(one)), out_axes=1)(noise)
 

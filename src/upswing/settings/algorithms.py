@@ -66,7 +66,9 @@ class PPOSettings(ProximalSettings):
 class PenaltySettings(ProximalSettings):
     """penalty-ppo and penalty-ppo-replay"""
 
-    value_samples: int = setting(2, "N, the actions averaged into V̂. A Discrete space is summed exactly.", at_least=1)
+    value_samples: int = setting(
+        2, "N, the actions averaged into V̂; 0 takes the mode alone. A Discrete space is summed exactly.", at_least=0
+    )
     penalty_weight: float = setting(0.5, "λ, the weight of the critic's squared error, or its first value.", above=0)
     penalty_rule: Literal["gradients", "losses", "fixed"] = setting(
         "gradients", "What λ keeps in balance: the two gradient norms, the two losses, or nothing."
@@ -106,7 +108,7 @@ class ReplaySettings(PenaltySettings):
     max_grad_norm: float | None = inherited(PenaltySettings, "max_grad_norm", None)
     adam_epsilon: float = inherited(PenaltySettings, "adam_epsilon", 1e-8)
     target_entropy: float | None = inherited(PenaltySettings, "target_entropy", Schedule("linear:0.9:0.3"))
-    value_samples: int = inherited(PenaltySettings, "value_samples", 1)
+    value_samples: int = inherited(PenaltySettings, "value_samples", 0)
     penalty_rule: Literal["gradients", "losses", "fixed"] = inherited(PenaltySettings, "penalty_rule", "fixed")
     update_ratio: int = setting(32, "Samples replayed for each new one: more CPU, for fewer env steps.", at_least=1)
     buffer_size: int = setting(200_000, "The newest samples that are kept, rounded up to whole rollouts.", at_least=1)
