@@ -95,7 +95,7 @@ def test_a_road_is_drawn_with_no_display(monkeypatch, tmp_path):
     for name in ("SDL_VIDEODRIVER", "DISPLAY", "WAYLAND_DISPLAY"):
         monkeypatch.delenv(name, raising=False)
     policy = upswing.train("highway-fast-v0", steps=4, **TINY | {"num_envs": 1, "rollout_steps": 4}).policy
-    upswing.play(policy, video=tmp_path / "road.gif", max_steps=1)
+    upswing.play(policy, "highway-fast-v0", video=tmp_path / "road.gif", max_steps=1)
     with Image.open(tmp_path / "road.gif") as gif:
         assert np.asarray(gif.convert("L")).mean() > 50
 
@@ -167,6 +167,7 @@ print(sorted({"jax", "numpy", "gymnasium"} & set(sys.modules)))
 def test_importing_changes_no_global_state():
     code = """
 import logging, os, signal, sys, jax
+import gymnasium  # Sets a variable of its own, to quieten pygame.
 def state():
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     return dict(jax.config.values), dict(os.environ), list(sys.path), handlers, list(logging.root.handlers)

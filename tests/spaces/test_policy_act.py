@@ -80,6 +80,7 @@ def test_discrete_actions_count_from_their_starts():
 def test_a_mask_removes_options():
     mask = [0, 1, 1, 1, 0, 1, 1, 0, 1]
     assert_close(CHOICES.act(0, mask), (0, np.array([10, 0])))
+    assert_close(CHOICES.act(0, (mask[:3], mask[3:5], mask[5:])), (0, np.array([10, 0])))
     assert_close(CHOICES.act([0, 0], [mask, [1] * 9]), (np.array([0, -1]), np.array([[10, 0], [11, -1]])))
     first, rest = CHOICES.act(np.zeros(500, int), mask, sample=True, seed=0)
     assert (set(first), set(rest[:, 0]), set(rest[:, 1])) == ({0, 1}, {10}, {-3, -2, 0})
@@ -90,7 +91,7 @@ def test_a_mask_removes_options():
     [
         (CHOICES, [1, 1, 1, 0, 0, 1, 1, 1, 1], "no legal action"),
         (CHOICES, [1, 1, 1], "needs 9 entries"),
-        (CHOICES, ([1, 1, 1], [1, 1], [1, 1, 1, 1]), "needs 9 entries"),
+        (CHOICES, ([1, 1], [1, 1, 1], [1, 1, 1, 1]), "needs 9 entries"),
         (counter_policy(), [1], "no discrete actions"),
     ],
 )

@@ -150,4 +150,4 @@ def test_wrong_keys_are_explained():
     with pytest.raises(SettingError, match=r"no key 'imag'\. Did you mean 'image'"):
         _ = source_of(Strict, observation_keys=("imag",)).layouts
     with pytest.raises(SettingError, match="nothing to see"):
-        _ = source_of(Strict, observation_keys=("mode",), critic_keys=("mode",)).policy_layout
+        _ = source_of(Strict, observation_keys=("mode",), critic_keys=("mode",)).layouts
