@@ -30,7 +30,7 @@ from upswing.algorithms.replay_buffer import ReplayBuffer
 from upswing.core.rollout import Rollout
 
 REPLAY = "penalty-ppo-replay"
-ALGORITHM = PenaltyPPOReplay(critic_sizes=(3,), target_entropy=None, penalty_weight=0.3)
+ALGORITHM = PenaltyPPOReplay(critic_sizes=(3,), value_samples=0, target_entropy=None, penalty_weight=0.3)
 add, draw = jax.jit(ReplayBuffer.add), jax.jit(ReplayBuffer.draw, static_argnums=(2, 3))
 
 

@@ -97,8 +97,10 @@ class ReplaySettings(PenaltySettings):
     """penalty-ppo-replay"""
 
     rollout_steps: int = inherited(PenaltySettings, "rollout_steps", 32)
+    gamma: float = inherited(PenaltySettings, "gamma", Schedule("linear:0.995:0.99"))
     gae_lambda: float = inherited(PenaltySettings, "gae_lambda", 0.9)
     focus: bool = inherited(PenaltySettings, "focus", False)
+    noise_correlation: float | None = inherited(PenaltySettings, "noise_correlation", 0.5)
     learning_rate: float = inherited(PenaltySettings, "learning_rate", Schedule("linear:4e-4:0"))
     critic_learning_rate: float | None = inherited(
         PenaltySettings, "critic_learning_rate", Schedule("linear:1e-3:1e-4")
@@ -107,8 +109,7 @@ class ReplaySettings(PenaltySettings):
     minibatch_size: int = inherited(PenaltySettings, "minibatch_size", 256)
     max_grad_norm: float | None = inherited(PenaltySettings, "max_grad_norm", None)
     adam_epsilon: float = inherited(PenaltySettings, "adam_epsilon", 1e-8)
-    target_entropy: float | None = inherited(PenaltySettings, "target_entropy", Schedule("linear:0.9:0.3"))
-    value_samples: int = inherited(PenaltySettings, "value_samples", 0)
+    target_entropy: float | None = inherited(PenaltySettings, "target_entropy", Schedule("linear:1:0.4"))
     penalty_rule: Literal["gradients", "losses", "fixed"] = inherited(PenaltySettings, "penalty_rule", "fixed")
     update_ratio: int = setting(32, "Samples replayed for each new one: more CPU, for fewer env steps.", at_least=1)
     buffer_size: int = setting(200_000, "The newest samples that are kept, rounded up to whole rollouts.", at_least=1)

@@ -17,7 +17,9 @@ def open_engine(
     config: Config, eval_env: Any, resources: contextlib.ExitStack, resuming: bool, has_spare_cores: bool = True
 ) -> Engine:
     if config.algorithm.noise_correlation is not None and config.network.distribution == "beta":
-        raise SettingError("noise_correlation does not work with distribution = beta. Use gaussian or squashed.")
+        raise SettingError(
+            "noise_correlation does not work with distribution = beta. Set it to none, or use gaussian or squashed."
+        )
     clock = Clock()
     start_backend()
     source = open_source(config.env, config.env_settings)
