@@ -96,6 +96,9 @@ def resolve_config(given: dict[str, Any], file: str | os.PathLike[str] | None = 
     chosen = frozenset(values)
     if build(RunSettings, values).preset:
         values = preset_for(env, algo) | values
+    if build(NetworkSettings, values).distribution == "beta":
+        # An algorithm's default must not be what gets a run refused.
+        values.setdefault("noise_correlation", None)
     run, env_settings, network, algorithm = (build(group, values) for group in groups)
     algorithm.validate()
     if run.eval_every is None:
