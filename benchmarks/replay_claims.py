@@ -124,14 +124,16 @@ def draw(runs: Runs, envs: list[str]) -> Figure:
     figure = Figure(figsize=(11, 5.6), dpi=120, layout="constrained")
     for row, (along, label) in zip(figure.subplots(2, len(envs), sharey="col"), AXES.items(), strict=True):
         for env, axes in zip(envs, row, strict=True):
-            for variant in (name for name in COLOURS if (env, name) in runs):
+            # The short PPO run is there for its steps: it is as quick as the long one.
+            for variant in (name for name in variants_on(runs, [env]) if along == "step" or name != SHORT_PPO):
                 draw_variant(axes, runs[env, variant], along, variant)
             axes.set_title(env if along == "step" else "", fontsize=10)
             axes.set_xlabel(label, fontsize=9)
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             axes.tick_params(labelsize=8)
             axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(COLOURS), frameon=False)
+    entries = figure.axes[0].get_legend_handles_labels()
+    figure.legend(*entries, loc="outside upper center", ncols=len(COLOURS), frameon=False)
     figure.supylabel("training return: the seeds' mean and range", fontsize=10)
     return figure
 
