@@ -8,13 +8,16 @@ from processes import HERE, python_for, time_process
 RUNS = HERE / ".runs" / "sac"
 # SBX's defaults spend a gradient step of 256-256 networks on every env step, which a short CPU budget cannot afford.
 _LIGHT = {"num_envs": 8, "train_freq": 8, "learning_rate": 1e-3, "learning_starts": 2000, "n_steps": 3}
+_WIDE, _NARROW = ({"policy_kwargs": {"net_arch": [width, width]}} for width in (128, 64))
 CANDIDATES = {
-    "defaults": {},
-    "128-128": _LIGHT | {"gradient_steps": 8, "policy_kwargs": {"net_arch": [128, 128]}},
-    "64-64": _LIGHT | {"gradient_steps": 16, "policy_kwargs": {"net_arch": [64, 64]}},
+    "wide": _LIGHT | _WIDE | {"gradient_steps": 8},
+    "wide-quick": _LIGHT | _WIDE | {"gradient_steps": 8, "policy_delay": 2, "learning_rate": 3e-3, "tau": 0.02},
+    "narrow": _LIGHT | _NARROW | {"gradient_steps": 16},
+    "narrow-quick": _LIGHT | _NARROW | {"gradient_steps": 16, "policy_delay": 2, "learning_rate": 3e-3, "tau": 0.02},
 }
-CHOSEN = "64-64"
-DEVELOPMENT_SEED, DEVELOPMENT_BUDGETS = 100, {"HalfCheetah-v5": 80, "Walker2d-v5": 110}
+CHOSEN = "narrow-quick"
+# The budgets are those of the comparison: a shorter one would mostly measure compiling.
+DEVELOPMENT_SEED, DEVELOPMENT_BUDGETS = 100, {"HalfCheetah-v5": 223, "Walker2d-v5": 252}
 
 
 def run_sac(env: str, seed: int, budget: float, candidate: str = CHOSEN) -> dict[str, Any]:
