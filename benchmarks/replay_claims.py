@@ -84,6 +84,10 @@ def scores(runs: list[Run], kind: str = "final") -> np.ndarray:
     return np.array([run[kind] for run in runs])
 
 
+def scaled_scores(runs: Runs, variant: str) -> list[np.ndarray]:
+    return [scores(runs[env, variant]) / scores(runs[env, "ppo"]).mean() for env in MAIN_TASKS]
+
+
 def shown(estimate: Estimate, digits: int) -> str:
     return "{:.{d}f} ({:.{d}f} to {:.{d}f})".format(*estimate, d=digits).replace("-", "−")
 
@@ -105,12 +109,15 @@ def print_claims(runs: Runs) -> None:
         costs = [(last(runs[env, variant], "cpu_seconds"), last(runs[env, variant], "step")) for env in MAIN_TASKS]
         print(variant, *(f"{seconds:.0f} CPU seconds for {steps:,.0f} steps;" for seconds, steps in costs))
     for variant in (REPLAY, SHORT_PPO):
-        scaled = [scores(runs[env, variant]) / scores(runs[env, "ppo"]).mean() for env in MAIN_TASKS]
+        scaled = scaled_scores(runs, variant)
         print(f"{variant}'s interquartile mean, in units of ppo's return: {shown(interquartile_mean(scaled), 2)}")
     for env in MAIN_TASKS:
         for other in (name for name in (SHORT_PPO, "ppo", "SAC") if (env, name) in runs):
             found = difference([scores(runs[env, REPLAY])], [scores(runs[env, other])])[0]
             print(f"{env}: replay − {other} is {shown(found, 0)}")
+    if "penalty-ppo" in variants_on(runs, MAIN_TASKS):
+        ours, theirs = (scaled_scores(runs, variant) for variant in ("penalty-ppo", "ppo"))
+        print(f"penalty-ppo − ppo, in units of ppo's return: {shown(difference(ours, theirs)[0], 2)}")
 
 
 def print_gains(runs: Runs, envs: list[str]) -> None:
