@@ -25,12 +25,18 @@ from scipy import special, stats
 from small_runs import stop_at
 
 import upswing
+from upswing.algorithms.batch import Batch
 from upswing.algorithms.penalty_ppo_replay import PenaltyPPOReplay
 from upswing.algorithms.replay_buffer import ReplayBuffer
 from upswing.core.rollout import Rollout
+from upswing.networks.agent import Inputs
+from upswing.networks.memory import Runs
+from upswing.training.config import resolve_config
 
 REPLAY = "penalty-ppo-replay"
-ALGORITHM = PenaltyPPOReplay(critic_sizes=(3,), value_samples=0, target_entropy=None, penalty_weight=0.3)
+ALGORITHM = PenaltyPPOReplay(
+    critic_sizes=(3,), value_samples=0, target_entropy=None, penalty_weight=0.3, forecast_weight=2.0
+)
 add, draw = jax.jit(ReplayBuffer.add), jax.jit(ReplayBuffer.draw, static_argnums=(2, 3))
 
 
@@ -72,11 +78,11 @@ def test_a_replayed_bonus_has_the_present_weight_and_not_the_rewards_scale():
     assert_allclose(drawn.reward, drawn.observation["x"] / 10 + 0.2 * 0.5, rtol=1e-6)
 
 
-def critic_outputs(critic, inputs):
+def critic_outputs(critic, inputs, head="output"):
     (layer,) = critic.body.layers
     hidden = np.float64(inputs) @ layer.weight + layer.bias
     hidden = np.maximum(hidden / np.sqrt(np.mean(hidden**2, axis=1, keepdims=True) + 1e-6), 0)
-    return hidden @ critic.output.weight + critic.output.bias
+    return hidden @ getattr(critic, head).weight + getattr(critic, head).bias
 
 
 def q_values(critic, space, states, actions):
@@ -96,14 +102,16 @@ def batch_and_gradient(algorithm, old, agent, rollout):
 def test_the_surrogate_goes_over_every_choice_and_pays_the_critic_nothing(space):
     old = make_agent(space, ALGORITHM.critic_design)
     start, rollout = flatten(old), make_rollout(old)
+    rollout = rollout._replace(final_observation=jax.tree.map(np.square, rollout.observation))
     agent = unflatten(old, start + np.random.default_rng(1).normal(0, 0.3, start.size))
     batch, gradient, metrics = batch_and_gradient(ALGORITHM, old, agent, rollout)
-    states, taken, returns = samples_of(rollout)
+    all_states, taken, returns = samples_of(rollout)
+    states = all_states[:16]
     if space == BOX:
-        choices, weight = [choice[0] for choice in batch.extra], np.full((4, 32), 1 / 4)
+        choices, weight = [choice[0][:16] for choice in batch.extra.choices], np.full((4, 16), 1 / 4)
         assert_allclose(np.mean(choices, axis=0), forward(old.policy.actor, states), atol=1e-6)
     else:
-        choices = [np.full((32, 1), action) for action in range(3)]
+        choices = [np.full((16, 1), action) for action in range(3)]
         weight = special.softmax(forward(old.policy.actor, states), axis=1).T
     values = np.array([q_values(agent.critic, space, states, action) for action in choices])
     advantage = values - (weight * values).sum(axis=0)
@@ -120,21 +128,29 @@ def test_the_surrogate_goes_over_every_choice_and_pays_the_critic_nothing(space)
         return np.mean(np.maximum(np.abs(forward(actor, states)) - 1, 0) ** 2) * (space == BOX)
 
     def critic_term(critic):
-        return np.mean((returns - q_values(critic, space, states, taken)) ** 2)
+        return np.mean((returns - q_values(critic, space, all_states, taken)) ** 2)
+
+    def forecast_term(critic):
+        if space == DISCRETE:
+            return 0
+        outcomes = stats.zscore(np.c_[returns, all_states**2 - all_states])
+        return np.mean((outcomes - critic_outputs(critic, np.c_[all_states, taken.clip(-1, 1)], "forecaster")) ** 2)
 
     assert 0 < metrics["clip_fraction"] < 1
     assert_allclose(metrics["policy_loss"], surrogate(agent.policy.actor), atol=1e-4)
     assert_allclose(metrics["td_error"], np.sqrt(critic_term(agent.critic)) / returns.std(), rtol=1e-4)
     expected = derivative(lambda actor: surrogate(actor) + overshoot(actor), agent.policy.actor)
     assert_allclose(flatten(gradient.policy.actor), expected, atol=1e-4)
-    assert_allclose(flatten(gradient.critic), 0.3 * derivative(critic_term, agent.critic), atol=1e-4)
+    forecast_weight = 2 * critic_term(agent.critic)
+    expected = derivative(lambda critic: critic_term(critic) + forecast_weight * forecast_term(critic), agent.critic)
+    assert_allclose(flatten(gradient.critic), 0.3 * expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("space", [BOX, DISCRETE], ids=["sampled", "exact"])
-def test_a_replayed_return_is_q_plus_the_discounted_td_errors_of_the_present_policy(space):
+def test_a_replayed_return_is_the_weighted_mean_of_n_step_returns_that_end_in_the_present_policy(space):
     agent = make_agent(space, ALGORITHM.critic_design)
     rollout = make_rollout(agent)
-    states, taken, reward = samples_of(rollout)
+    states, _, reward = samples_of(rollout)
     following = jax.tree.map(lambda array: np.roll(array, -1, axis=0), rollout.observation)
     never = np.zeros_like(rollout.terminated)
     rollout = rollout._replace(distribution=None, final_observation=following, terminated=never, truncated=never)
@@ -145,9 +161,12 @@ def test_a_replayed_return_is_q_plus_the_discounted_td_errors_of_the_present_pol
     else:
         every = [q_values(agent.critic, space, after, np.full((32, 1), action)) for action in range(3)]
         value = (special.softmax(outputs, axis=1).T * every).sum(axis=0)
-    q = q_values(agent.critic, space, states, taken)
-    error, decay = (reward + ALGORITHM.gamma * value - q).reshape(8, 4), ALGORITHM.gamma * ALGORITHM.gae_lambda
-    expected = q + np.ravel([decay ** np.arange(8 - start) @ error[start:] for start in range(8)])
+    reward, value, expected = reward.reshape(8, 4), value.reshape(8, 4), []
+    for start in range(8):
+        discounts = ALGORITHM.gamma ** np.arange(8 - start)[:, None]
+        n_step = np.cumsum(discounts * reward[start:], axis=0) + ALGORITHM.gamma * discounts * value[start:]
+        reached = ALGORITHM.gae_lambda ** np.arange(8 - start)
+        expected.extend(-np.diff(reached, append=0) @ n_step)
     assert_allclose(batch_and_gradient(ALGORITHM, agent, agent, rollout)[0].target, expected, atol=1e-4)
 
 
@@ -157,6 +176,19 @@ def test_the_update_ratio_sets_the_work_and_a_resumed_run_has_its_buffer(tmp_pat
     train(Match(), REPLAY, updates=8, out=tmp_path / "parts", report=False, callback=stop_at(5))
     upswing.resume(tmp_path / "parts", env=Match(), progress=False)
     assert fingerprint(tmp_path / "parts") == fingerprint(tmp_path / "whole")
+
+
+def test_half_a_batch_is_whole_runs_whose_real_rows_share_the_mean():
+    inputs = Inputs(np.arange(6.0)[:, None], (), None, (), None, None, Runs(np.arange(6) % 2 > 0, 2))
+    half = Batch(inputs, *[None] * 7, share=np.float32([1, 0, 1, 1, 1, 1]) / 5).first_half()
+    assert_array_equal(half.inputs.features[:, 0], [0, 1, 2, 3])
+    assert_allclose(half.share, [1 / 3, 0, 1 / 3, 1 / 3], rtol=1e-6)
+
+
+def test_its_own_network_defaults_give_way_to_the_users():
+    network = resolve_config({"env": "Acrobot-v1", "algo": REPLAY, "hidden_sizes": [7]}).network
+    assert (network.hidden_sizes, network.activation) == ((7,), "normalised-relu")
+    assert resolve_config({"env": "Acrobot-v1", "algo": "ppo"}).network.activation == "tanh"
 
 
 def test_it_learns_a_discrete_action():

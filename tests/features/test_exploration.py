@@ -11,7 +11,6 @@ from upswing.algorithms.novelty import Novelty
 from upswing.core.rollout import Rollout
 from upswing.networks.layers import Builder
 from upswing.settings.run import NetworkSettings
-from upswing.training.config import resolve_config
 
 
 def noise_of(policy):
@@ -34,12 +33,6 @@ def test_correlated_choices_keep_their_probabilities_and_tend_to_repeat():
 def test_correlated_noise_with_a_beta_distribution_is_refused():
     with pytest.raises(upswing.UpswingError, match="noise_correlation does not work with distribution = beta"):
         upswing.train(Counter, noise_correlation=0.9, distribution="beta", **TINY)
-
-
-def test_a_beta_distribution_turns_off_noise_that_is_correlated_only_by_default():
-    replay = {"env": "Pendulum-v1", "algo": "penalty-ppo-replay"}
-    assert resolve_config(replay).algorithm.noise_correlation == 0.5
-    assert resolve_config(replay | {"distribution": "beta"}).algorithm.noise_correlation is None
 
 
 def test_the_bonus_is_centred_and_goes_to_the_unfamiliar_state():

@@ -38,12 +38,6 @@ def test_either_flag_cuts_the_trace(terminated, truncated, expected):
     assert_allclose(returns([1, 2, 3, 4], [8, 16, 24, 32], terminated, truncated), expected)
 
 
-def test_q_lambda_takes_each_later_actions_advantage_off_until_the_trace_is_cut():
-    flags = lane(NEVER, bool), lane([0, 1, 0, 0], bool)
-    found = lambda_returns(lane([1, 2, 3, 4]), lane([8, 16, 24, 32]), *flags, 0.5, 0.5, lane([99, 12, 99, 16]))
-    assert_allclose(found, lane([1 + (8 + (10 - 12) / 2) / 2, 10, 3 + (24 + (20 - 16) / 2) / 2, 20]))
-
-
 def test_a_huge_reward_does_not_leak_into_the_truncated_episode_before_it():
     found = returns([1, 1, 1e9, 1e9], [2, 2, 0, 0], truncated=[0, 1, 0, 1], gae_lambda=1.0)
     assert_allclose(found, [2, 2, 1.5e9, 1e9])

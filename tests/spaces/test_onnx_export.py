@@ -66,13 +66,14 @@ def test_every_kind_of_space_matches_act(distribution, tmp_path):
     [
         (VECTOR, OPEN_ACTION, {"distribution": "squashed", "activation": "silu"}),
         (Discrete(5, start=2), Discrete(4, start=-1), {"activation": "relu"}),
+        (Box(-1, 1, (3,)), Box(-1, 1, (2,)), {"activation": "normalised-relu"}),
         (
             Dict({"in_0": Box(0, 1, (2,), bool), "half": Box(-1, 1, (1,), np.float16)}),
             Tuple((Box(0, 1, (2,), bool), Box(0.1, 0.1 + 1e-12, (1,), np.float64), Box(0, 255, (), np.uint8))),
             {"normalise_observations": False, "hidden_sizes": ()},
         ),
     ],
-    ids=["open ranges", "discrete", "unusual dtypes"],
+    ids=["open ranges", "discrete", "normalised layers", "unusual dtypes"],
 )
 def test_other_spaces_and_networks_match_act(observation, action, settings, tmp_path):
     policy = policy_for(observation, action, **settings)

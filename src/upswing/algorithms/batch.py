@@ -43,6 +43,18 @@ class Batch(NamedTuple):
         """For this agent only: a batch on which several terms of a loss share one pass through each network."""
         return self._replace(inputs=agent.read(self.inputs))
 
+    @property
+    def span(self) -> int:
+        """How many consecutive rows must stay together."""
+        return self.inputs.runs.span if self.inputs.runs else 1
+
+    def first_half(self) -> "Batch":
+        """Without the work of `read_by`, which would otherwise still be done for every row."""
+        rows = self.span * -(-len(self.share) // self.span // 2)
+        unread = self._replace(inputs=self.inputs._replace(hidden=None, reading=None))
+        half = jax.tree.map(lambda array: array[:rows], unread)
+        return half._replace(share=shares(half.share))
+
     def ratio(self, new: Joint) -> Float[Array, " n"]:
         """π_new(a|s) / π_old(a|s)."""
         return probability_ratio(new.log_prob(self.action), self.old_log_prob)
@@ -51,7 +63,7 @@ class Batch(NamedTuple):
 def make_batch(algorithm: Algorithm, agent: Agent, rollout: Rollout, key: PRNGKeyArray) -> Batch:
     """Compute returns and advantages, and merge time and lane into one axis.
 
-    A rollout with no distribution is off-policy: the present policy counts as the old one, and the returns are Q(λ)'s.
+    A rollout with no distribution is off-policy: the present policy counts as the old one.
     """
     key, final_key = jax.random.split(key)
     if algorithm.returns == "monte-carlo":
@@ -66,7 +78,6 @@ def make_batch(algorithm: Algorithm, agent: Agent, rollout: Rollout, key: PRNGKe
             rollout.truncated,
             algorithm.gamma,
             algorithm.gae_lambda,
-            _values_of_actions(agent, rollout) if rollout.distribution is None else None,
         )
     rows = rollout.observation, rollout.action, rollout.distribution, target
     (observation, action, old, target), valid, runs = as_rows(agent, rollout, rows)
@@ -76,11 +87,6 @@ def make_batch(algorithm: Algorithm, agent: Agent, rollout: Rollout, key: PRNGKe
     value, share = agent.state_value(inputs, probes), shares(valid)
     advantage = standardise(target - value, share) if algorithm.normalise_advantages else target - value
     return Batch(inputs, action, old, old.log_prob(action), target, value, advantage, probes, share)
-
-
-def _values_of_actions(agent: Agent, rollout: Rollout) -> Float[Array, "time lane"]:
-    action = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), rollout.action)
-    return agent.prediction(agent.inputs(rollout.observation), action).reshape(rollout.reward.shape)
 
 
 def critic_loss(agent: Agent, batch: Batch) -> Scalar:

@@ -49,18 +49,13 @@ CRITIC = Part(lambda agent: agent.critic)
 BOTH = Part(lambda agent: (agent.policy.actor, agent.critic))
 
 
-def _span(batch: Batch) -> int:
-    """How many consecutive rows must stay together."""
-    return batch.inputs.runs.span if batch.inputs.runs else 1
-
-
 def minibatch_count(batch: Batch, largest: int) -> int:
-    return -(-len(batch.share) // _span(batch) // max(largest // _span(batch), 1))
+    return -(-len(batch.share) // batch.span // max(largest // batch.span, 1))
 
 
 def minibatches(batch: Batch, largest: int, key: PRNGKeyArray) -> Batch:
     """The batch shuffled into [count, size]. An uneven batch is spread evenly, with filler to square it."""
-    samples, span, count = len(batch.share), _span(batch), minibatch_count(batch, largest)
+    samples, span, count = len(batch.share), batch.span, minibatch_count(batch, largest)
     if count == 1:
         return jax.tree.map(lambda array: array[None], batch)
     runs = shuffled_grid(key, count, -(-samples // span // count))

@@ -47,11 +47,14 @@ class Penalised(PenaltySettings, Proximal):
     def actor_term(self, agent: Agent, batch: Batch) -> tuple[Scalar, Metrics]:
         """−L(θ, w)."""
 
+    def critic_error(self, agent: Agent, batch: Batch) -> Scalar:
+        return critic_loss(agent, batch)
+
     def critic_loss(self, agent: Agent, batch: Batch) -> Scalar:
         if self.gradient_penalty is None:
-            return critic_loss(agent, batch)
+            return self.critic_error(agent, batch)
         slope = batch.mean(agent.squared_slope(batch.inputs, batch.action))
-        return critic_loss(agent, batch) + self.gradient_penalty * slope
+        return self.critic_error(agent, batch) + self.gradient_penalty * slope
 
     def loss(self, agent: Agent, batch: Batch) -> tuple[Scalar, Metrics]:
         """−L(θ, w) + λ·E[(G − Q_w(s, a))²] (§4.3). A frozen part's term is dropped, since a trunk may be shared."""

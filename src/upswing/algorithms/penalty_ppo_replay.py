@@ -10,15 +10,22 @@ from upswing.algorithms.base import Metrics, Replay
 from upswing.algorithms.batch import Batch, make_batch
 from upswing.algorithms.choices import Choices, draw_choices
 from upswing.algorithms.first_order import FirstOrderState
+from upswing.algorithms.forecast import Outcomes, error_with_forecast, outcomes_of
 from upswing.algorithms.penalised import Penalised
 from upswing.algorithms.replay_buffer import ReplayBuffer
 from upswing.core.errors import SettingError
 from upswing.core.rollout import Rollout
+from upswing.maths.distributions import RawAction
 from upswing.networks.agent import Agent
 from upswing.networks.critics import CriticDesign
 from upswing.settings.algorithms import ReplaySettings
 
 _STRETCH = 16
+
+
+class Extra(NamedTuple):
+    choices: list[RawAction] | None
+    outcomes: Outcomes | None
 
 
 class ReplayState(NamedTuple):
@@ -30,7 +37,8 @@ class ReplayState(NamedTuple):
 class PenaltyPPOReplay(ReplaySettings, Penalised):
     @property
     def critic_design(self) -> CriticDesign:
-        return CriticDesign(True, self.value_samples, self.shared_trunk, self.critic_sizes)
+        forecasts = self.forecast_weight is not None
+        return CriticDesign(True, self.value_samples, self.shared_trunk, self.critic_sizes, forecasts)
 
     @property
     def replay(self) -> Replay:
@@ -44,13 +52,20 @@ class PenaltyPPOReplay(ReplaySettings, Penalised):
     def prepare(self, agent: Agent, rollout: Rollout, key: PRNGKeyArray) -> Batch:
         batch_key, choice_key = jax.random.split(key)
         batch = make_batch(self, agent, rollout, batch_key)
-        return batch._replace(extra=draw_choices(agent, batch, self.actor_samples, choice_key))
+        choices = draw_choices(agent, batch, self.actor_samples, choice_key)
+        return batch._replace(extra=Extra(choices, outcomes_of(agent, rollout)))
 
     def actor_term(self, agent: Agent, batch: Batch) -> tuple[Scalar, Metrics]:
         """The surrogate over every choice. A mean far past a bound would get no gradient, so it is drawn back."""
-        choices = Choices.of(batch, batch.extra)
+        batch = batch.first_half().read_by(agent)
+        choices = Choices.of(batch, batch.extra.choices)
         loss, metrics = self.actor_loss(agent, choices, choices.advantage(agent, self.normalise_advantages))
         return loss + batch.mean(agent.policy.overshoot(agent.distribution(batch.inputs))), metrics
+
+    def critic_error(self, agent: Agent, batch: Batch) -> Scalar:
+        if self.forecast_weight is None or batch.extra.outcomes is None:
+            return super().critic_error(agent, batch)
+        return error_with_forecast(agent, batch, batch.extra.outcomes, self.forecast_weight)
 
     def init(self, agent: Agent, example: Rollout) -> Any:
         return ReplayState(super().init(agent, example), ReplayBuffer.empty(example, self.buffer_size))

@@ -17,18 +17,14 @@ def lambda_returns(
     truncated: Bool[Array, "time lane"],
     gamma: ScalarLike,
     gae_lambda: ScalarLike,
-    action_value: Float[Array, "time lane"] | None = None,
 ) -> Float[Array, "time lane"]:
     """Gₜ = rₜ + γ·((1 − λ)·V(s′ₜ) + λ·Gₜ₊₁), so that Gₜ − V(sₜ) is the GAE advantage (Schulman et al. 2016).
 
     Either flag cuts the trace, as does the rollout's end. Only termination drops the bootstrap.
-    With Q(sₜ, aₜ) as `action_value`, Gₜ₊₁ sheds the advantage of the action it began with (Harutyunyan et al. 2016).
     """
     bootstrap = jnp.where(terminated, 0, next_value)
     trace = jnp.where(terminated | truncated, 0, gae_lambda).astype(reward.dtype).at[-1].set(0)
     known = reward + gamma * (1 - trace) * bootstrap
-    if action_value is not None:
-        known -= gamma * trace * (jnp.roll(action_value, -1, axis=0) - bootstrap)
     return _accumulate(known, gamma * trace, jnp.zeros_like(reward[0]), reverse=True)
 
 

@@ -77,6 +77,10 @@ class Agent(eqx.Module):
         """What is fitted to the return: V(s), or Q(s, a) for a Q critic."""
         return self.critic.prediction(self._reading(inputs), self.policy.describe(action))
 
+    def forecast(self, inputs: Inputs, action: RawAction) -> tuple[Float[Array, " n"], Float[Array, "n outcome"]]:
+        """Q(s, a) and the step's outcome, for a critic that has a forecaster."""
+        return self.critic.forecast(self._reading(inputs), self.policy.describe(action))
+
     def action_values(self, inputs: Inputs, actions: RawAction | None) -> Float[Array, "k n"]:
         """Q(s, a) of k actions in each state, or with no `actions` of every option of a Discrete space."""
         return self.critic.action_values(self._reading(inputs), actions and jax.vmap(self.policy.describe)(actions))

@@ -31,6 +31,8 @@ class CriticDesign(NamedTuple):
     shared_trunk: bool = False
     normalised_sizes: tuple[int, ...] | None = None
     """The widths of normalised layers of its own, in place of layers like the actor's."""
+    forecasts: bool = False
+    """Whether a critic that takes the action as input also forecasts the reward and the change in the features."""
 
 
 class ValueCritic(eqx.Module):
@@ -86,6 +88,7 @@ class SampledQCritic(eqx.Module):
     output: Dense
     eyes: tuple[Eye, ...]
     samples: int = eqx.field(static=True)
+    forecaster: Dense | None = None
 
     def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> Float[Array, "n samples described"]:
         if not self.samples:
@@ -97,7 +100,12 @@ class SampledQCritic(eqx.Module):
         return self.body.begin(states)
 
     def prediction(self, reading: Reading, action: Float[Array, "n described"]) -> Values:
-        return self.output(self.body.finish(reading, action))[:, 0]
+        return self.forecast(reading, action)[0]
+
+    def forecast(self, reading: Reading, action: Float[Array, "n described"]) -> tuple[Values, Array | None]:
+        """The prediction, and from the same pass the forecast."""
+        hidden = self.body.finish(reading, action)
+        return self.output(hidden)[:, 0], self.forecaster and self.forecaster(hidden)
 
     def state_value(self, reading: Reading, probes: Float[Array, "n samples described"]) -> Values:
         count, samples, size = probes.shape
@@ -132,5 +140,6 @@ def create_critic(policy: Policy, privileged: Encoder | None, design: CriticDesi
         body = builder.body(width + extra)
     output = builder.dense(body.width, 1 + first.outputs if exact else 1, gain=0)
     if sampled:
-        return SampledQCritic(body, output, eyes, design.samples)
+        forecaster = builder.dense(body.width, 1 + policy.encoder.size, gain=0) if design.forecasts else None
+        return SampledQCritic(body, output, eyes, design.samples, forecaster)
     return ExactQCritic(body, output, eyes) if exact else ValueCritic(body, output, eyes)

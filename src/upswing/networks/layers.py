@@ -95,14 +95,16 @@ class Builder:
         return Dense(weight, bias)  # type: ignore[arg-type]
 
     def mlp(self, inputs: int, hidden_sizes: Sequence[int]) -> MLP:
-        sizes = [inputs, *hidden_sizes]
-        layers = tuple(self.dense(sizes[i], sizes[i + 1], np.sqrt(2)) for i in range(len(hidden_sizes)))
+        sizes, builder = [inputs, *hidden_sizes], self
+        if self.settings.activation == "normalised-relu":
+            # Without random biases, a normalised layer could not tell an input's size.
+            builder = Builder(replace(self.settings, weight_init="uniform"), self.rng)
+        layers = tuple(builder.dense(sizes[i], sizes[i + 1], np.sqrt(2)) for i in range(len(hidden_sizes)))
         return MLP(layers, self.settings.activation, sizes[-1])
 
     def normalised_mlp(self, inputs: int, hidden_sizes: Sequence[int]) -> MLP:
-        """Its outputs are bounded however far an input is from the data. Random biases let it tell an input's size."""
-        layers = Builder(replace(self.settings, weight_init="uniform"), self.rng).mlp(inputs, hidden_sizes)
-        return replace(layers, activation="normalised-relu")
+        """Its outputs are bounded however far an input is from the data."""
+        return Builder(replace(self.settings, activation="normalised-relu"), self.rng).mlp(inputs, hidden_sizes)
 
     def body(self, inputs: int) -> Body:
         if self.settings.network is None:

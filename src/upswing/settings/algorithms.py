@@ -1,7 +1,7 @@
 """The settings of the built-in algorithms. Every float among them also takes a schedule."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from upswing.settings.fields import Code, inherited, setting
 from upswing.settings.schedule import Schedule
@@ -12,6 +12,9 @@ DEFAULT_ALGORITHM = "penalty-ppo"
 @dataclass(frozen=True)
 class AlgorithmSettings:
     """Every algorithm"""
+
+    network_defaults: ClassVar[dict[str, Any]] = {}
+    """The network settings for which it has defaults of its own."""
 
     num_envs: int = setting(8, "Envs stepped side by side.", at_least=1)
     rollout_steps: int = setting(256, "Steps of each env between updates.", at_least=1)
@@ -96,12 +99,13 @@ class PenaltyPPOSettings(PenaltySettings):
 class ReplaySettings(PenaltySettings):
     """penalty-ppo-replay"""
 
+    network_defaults: ClassVar[dict[str, Any]] = {"hidden_sizes": (128, 128), "activation": "normalised-relu"}
+
     rollout_steps: int = inherited(PenaltySettings, "rollout_steps", 32)
-    gamma: float = inherited(PenaltySettings, "gamma", Schedule("linear:0.995:0.99"))
-    gae_lambda: float = inherited(PenaltySettings, "gae_lambda", 0.9)
+    gamma: float = inherited(PenaltySettings, "gamma", Schedule("linear:0.997:0.993"))
+    gae_lambda: float = inherited(PenaltySettings, "gae_lambda", 0.7)
     focus: bool = inherited(PenaltySettings, "focus", False)
-    noise_correlation: float | None = inherited(PenaltySettings, "noise_correlation", 0.5)
-    learning_rate: float = inherited(PenaltySettings, "learning_rate", Schedule("linear:4e-4:0"))
+    learning_rate: float = inherited(PenaltySettings, "learning_rate", Schedule("linear:6e-4:0"))
     critic_learning_rate: float | None = inherited(
         PenaltySettings, "critic_learning_rate", Schedule("linear:1e-3:1e-4")
     )
@@ -109,13 +113,17 @@ class ReplaySettings(PenaltySettings):
     minibatch_size: int = inherited(PenaltySettings, "minibatch_size", 256)
     max_grad_norm: float | None = inherited(PenaltySettings, "max_grad_norm", None)
     adam_epsilon: float = inherited(PenaltySettings, "adam_epsilon", 1e-8)
-    target_entropy: float | None = inherited(PenaltySettings, "target_entropy", Schedule("linear:1:0.4"))
+    target_entropy: float | None = inherited(PenaltySettings, "target_entropy", Schedule("linear:1:0.3"))
+    value_samples: int = inherited(PenaltySettings, "value_samples", 1)
     penalty_rule: Literal["gradients", "losses", "fixed"] = inherited(PenaltySettings, "penalty_rule", "fixed")
-    update_ratio: int = setting(32, "Samples replayed for each new one: more CPU, for fewer env steps.", at_least=1)
+    update_ratio: int = setting(64, "Samples replayed for each new one: more CPU, for fewer env steps.", at_least=1)
     buffer_size: int = setting(200_000, "The newest samples that are kept, rounded up to whole rollouts.", at_least=1)
     recency: float = setting(1.0, "How much replay favours new samples; 0 draws all alike.", at_least=0)
     actor_samples: int = setting(4, "Actions compared in each state. A Discrete space is summed exactly.", at_least=2)
     critic_sizes: tuple[int, ...] = setting((128, 128), "Widths of the critic's hidden layers.", at_least=1)
+    forecast_weight: float | None = setting(
+        10.0, "The weight of the critic's forecast of each step's outcome, against its TD error.", at_least=0
+    )
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ class NetworkSettings:
     """Networks"""
 
     hidden_sizes: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", at_least=1)
-    activation: Literal["tanh", "relu", "silu"] = setting("tanh", "The hidden layers' activation.")
+    activation: Literal["tanh", "relu", "silu", "normalised-relu"] = setting("tanh", "The hidden layers' activation.")
     weight_init: Literal["orthogonal", "uniform"] = setting(
         "orthogonal", "orthogonal starts the policy's output at zero; uniform is PyTorch's default."
     )

@@ -96,9 +96,7 @@ def resolve_config(given: dict[str, Any], file: str | os.PathLike[str] | None = 
     chosen = frozenset(values)
     if build(RunSettings, values).preset:
         values = preset_for(env, algo) | values
-    if build(NetworkSettings, values).distribution == "beta":
-        # An algorithm's default must not be what gets a run refused.
-        values.setdefault("noise_correlation", None)
+    values = algorithm_type.network_defaults | values
     run, env_settings, network, algorithm = (build(group, values) for group in groups)
     algorithm.validate()
     if run.eval_every is None:
