@@ -33,7 +33,8 @@ def _inherits(group: type, name: str) -> bool:
 def show_default(setting: Setting, form: str = "{}") -> str:
     """The default, then that of each algorithm with another. `form` wraps each value."""
     shown = [form.format(_show(setting.default))]
-    for algo, group in BUILT_IN.items():
+    groups: dict[str, Any] = BUILT_IN
+    for algo, group in groups.items():
         own = group.network_defaults.get(setting.name, settings_of(group).get(setting.name, setting).default)
         if repr(own) != repr(setting.default):
             shown.append(f"{form.format(_show(own))} in {algo}")

@@ -105,7 +105,7 @@ class SampledQCritic(eqx.Module):
     def forecast(self, reading: Reading, action: Float[Array, "n described"]) -> tuple[Values, Array | None]:
         """The prediction, and from the same pass the forecast."""
         hidden = self.body.finish(reading, action)
-        return self.output(hidden)[:, 0], self.forecaster and self.forecaster(hidden)
+        return self.output(hidden)[:, 0], self.forecaster(hidden) if self.forecaster else None
 
     def state_value(self, reading: Reading, probes: Float[Array, "n samples described"]) -> Values:
         count, samples, size = probes.shape
