@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from gymnasium import spaces
 from kill_and_resume import fingerprint
 from numpy.testing import assert_allclose, assert_array_equal
 from probes import (
@@ -26,11 +27,16 @@ from small_runs import stop_at
 
 import upswing
 from upswing.algorithms.batch import Batch
+from upswing.algorithms.forecast import outcomes_of
 from upswing.algorithms.penalty_ppo_replay import PenaltyPPOReplay
 from upswing.algorithms.replay_buffer import ReplayBuffer
 from upswing.core.rollout import Rollout
-from upswing.networks.agent import Inputs
+from upswing.core.spaces import Layout
+from upswing.networks.agent import Agent, Inputs
+from upswing.networks.layers import Builder
 from upswing.networks.memory import Runs
+from upswing.networks.policy import Policy
+from upswing.settings.run import NetworkSettings
 from upswing.training.config import resolve_config
 
 REPLAY = "penalty-ppo-replay"
@@ -176,6 +182,19 @@ def test_the_update_ratio_sets_the_work_and_a_resumed_run_has_its_buffer(tmp_pat
     train(Match(), REPLAY, updates=8, out=tmp_path / "parts", report=False, callback=stop_at(5))
     upswing.resume(tmp_path / "parts", env=Match(), progress=False)
     assert fingerprint(tmp_path / "parts") == fingerprint(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("memory", ["none", "gru"])
+def test_of_an_image_only_the_reward_is_forecast_and_its_rows_are_the_batchs(memory):
+    camera = Layout.of(spaces.Box(0, 255, (6, 6, 1), np.uint8), "observation")
+    builder = Builder(NetworkSettings(hidden_sizes=(2,), conv_width=1, memory=memory, memory_span=2), None)
+    policy = Policy.create(camera, Layout.of(BOX, "action"), builder)
+    agent = Agent.create(policy, camera.without(camera), ALGORITHM.critic_design, builder)
+    view, rollout = {camera.leaves[0].name: np.zeros((4, 2, 6, 6, 1), np.uint8)}, numbered(0)
+    outcomes = outcomes_of(agent, rollout._replace(observation=view, final_observation=view))
+    rewards = [0, 10, 1, 11, 20, 30, 21, 31] if memory == "gru" else [0, 1, 10, 11, 20, 21, 30, 31]
+    assert agent.critic.forecaster.bias.shape == (1,)
+    assert_allclose(outcomes, stats.zscore(rewards)[:, None], atol=1e-5)
 
 
 def test_half_a_batch_is_whole_runs_whose_real_rows_share_the_mean():
