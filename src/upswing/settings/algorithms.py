@@ -101,8 +101,8 @@ class ReplaySettings(PenaltySettings):
 
     network_defaults: ClassVar[dict[str, Any]] = {"hidden_sizes": (128, 128), "activation": "normalised-relu"}
 
-    rollout_steps: int = inherited(PenaltySettings, "rollout_steps", 32)
-    gamma: float = inherited(PenaltySettings, "gamma", Schedule("linear:0.997:0.993"))
+    rollout_steps: int = inherited(PenaltySettings, "rollout_steps", 16)
+    gamma: float = inherited(PenaltySettings, "gamma", Schedule("linear:0.992:0.997"))
     gae_lambda: float = inherited(PenaltySettings, "gae_lambda", 0.7)
     focus: bool = inherited(PenaltySettings, "focus", False)
     learning_rate: float = inherited(PenaltySettings, "learning_rate", Schedule("linear:6e-4:0"))
@@ -113,12 +113,12 @@ class ReplaySettings(PenaltySettings):
     minibatch_size: int = inherited(PenaltySettings, "minibatch_size", 256)
     max_grad_norm: float | None = inherited(PenaltySettings, "max_grad_norm", None)
     adam_epsilon: float = inherited(PenaltySettings, "adam_epsilon", 1e-8)
-    target_entropy: float | None = inherited(PenaltySettings, "target_entropy", Schedule("linear:1:0.3"))
+    target_entropy: float | None = inherited(PenaltySettings, "target_entropy", Schedule("exponential:1:0.2"))
     value_samples: int = inherited(PenaltySettings, "value_samples", 1)
     penalty_rule: Literal["gradients", "losses", "fixed"] = inherited(PenaltySettings, "penalty_rule", "fixed")
-    update_ratio: int = setting(64, "Samples replayed for each new one: more CPU, for fewer env steps.", at_least=1)
+    update_ratio: int = setting(96, "Samples replayed for each new one: more CPU, for fewer env steps.", at_least=1)
     buffer_size: int = setting(200_000, "The newest samples that are kept, rounded up to whole rollouts.", at_least=1)
-    recency: float = setting(1.0, "How much replay favours new samples; 0 draws all alike.", at_least=0)
+    recency: float = setting(2.0, "How much replay favours new samples; 0 draws all alike.", at_least=0)
     actor_samples: int = setting(4, "Actions compared in each state. A Discrete space is summed exactly.", at_least=2)
     critic_sizes: tuple[int, ...] = setting((128, 128), "Widths of the critic's hidden layers.", at_least=1)
     forecast_weight: float | None = setting(
