@@ -24,7 +24,7 @@ from upswing.analysis.records import SMOOTHED_EPISODES, trailing_mean
 from upswing.analysis.statistics import Estimate, difference, interquartile_mean, mean_of_means
 from upswing.studies.definition import PUBLISHED
 
-STUDY = tomllib.loads((PUBLISHED / "mujoco.toml").read_text(encoding="utf-8"))
+STUDY, FRESH = (tomllib.loads((PUBLISHED / f"{name}.toml").read_text("utf-8")) for name in ("mujoco", "mujoco-replay"))
 MAIN_TASKS, RANDOM = STUDY["envs"][:3], STUDY["analysis"]["random_returns"]
 REPLAY, SHORT_PPO = "replay-250k", "ppo-250k"
 COLOURS = {
@@ -67,9 +67,15 @@ def sac_run(env: str, seed: int, budget: int) -> Run:
     return as_stored((env, "SAC", seed), result["score"], returns[-100:].mean(), [steps, seconds, smooth])
 
 
+def is_reported(run: Run) -> bool:
+    """On the tasks that shaped replay's defaults, only the seeds that had no part in them count."""
+    return run["variant"] != REPLAY or run["env"] not in FRESH["envs"] or run["seed"] in FRESH["seeds"]
+
+
 def store(new: list[Run]) -> Runs:
     """Gives all the stored runs."""
-    cells = {(run["env"], run["variant"], run["seed"]): run for run in (*json.loads(RESULTS.read_text()), *new)}
+    reported = filter(is_reported, (*json.loads(RESULTS.read_text()), *new))
+    cells = {(run["env"], run["variant"], run["seed"]): run for run in reported}
     RESULTS.write_text(
         "[\n" + ",\n".join(json.dumps(cells[cell], separators=(",", ":")) for cell in sorted(cells)) + "\n]\n"
     )

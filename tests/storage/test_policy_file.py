@@ -113,9 +113,9 @@ def test_a_version_1_run_resumes_as_it_did_when_written(tmp_path):
     assert np.abs(upswing.load_policy(FIXTURE).act(observations) - expected).max() > 1e-2
 
 
-@pytest.mark.parametrize("name", ["v1-team", "v1-self-play"])
-def test_a_version_1_run_of_several_agents_resumes_as_it_did_when_written(name, tmp_path):
-    """Between them they hold a replay buffer, memory, stacked frames, a novelty bonus, masks and snapshots."""
+@pytest.mark.parametrize("name", ["v1-replay", "v1-team", "v1-self-play"])
+def test_a_version_1_run_with_extras_resumes_as_it_did_when_written(name, tmp_path):
+    """Between them: a replay buffer, a forecaster, memory, stacked frames, a novelty bonus, masks and snapshots."""
     fixture = FIXTURE.with_name(name)
     run = upswing.resume(shutil.copytree(fixture, tmp_path / "run"), progress=False)
     found, expected = flatten(run.policy), flatten(upswing.load_policy(fixture / "resumed.safetensors"))
