@@ -2,12 +2,13 @@
 
     python benchmarks/replay_claims.py [--sac] [STUDY_FOLDER ...]
 
-The folders' finished runs replace their namesakes in results/mujoco.json, from which all is computed and drawn.
+The folders' runs replace their namesakes in results/mujoco.json, from which all is computed and drawn.
 """
 
 import argparse
 import itertools
 import json
+import sys
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -52,12 +53,10 @@ def as_stored(cell: tuple[str, str, int], final: float, training: float, curve: 
 
 
 def study_runs(folder: Path) -> list[Run]:
-    return [
-        as_stored((arm.env, arm.variant, run.seed), run.final, run.training, run.curve[[0, 4, 2]])
-        for arm in gather([folder])[1]
-        for run in arm.records
-        if run.state == "finished"
-    ]
+    records = {(arm.env, arm.variant, run.seed): run for arm in gather([folder])[1] for run in arm.records}
+    if unfinished := [cell for cell, run in records.items() if run.state != "finished"]:
+        sys.exit(f"{folder} has runs that did not finish, and the rest alone would flatter it: {unfinished}")
+    return [as_stored(cell, run.final, run.training, run.curve[[0, 4, 2]]) for cell, run in records.items()]
 
 
 def sac_run(env: str, seed: int, budget: int) -> Run:
@@ -94,6 +93,16 @@ def scaled_scores(runs: Runs, variant: str) -> list[np.ndarray]:
     return [scores(runs[env, variant]) / scores(runs[env, "ppo"]).mean() for env in MAIN_TASKS]
 
 
+def lead_over_ppo(runs: Runs, variant: str, envs: list[str]) -> Estimate:
+    """In units of ppo's gain over a random policy. By the delta method, the interval allows for that unit's error."""
+    ours, theirs = [], []
+    for env in envs:
+        gain, unit = (scores(runs[env, name]) - RANDOM[env] for name in (variant, "ppo"))
+        ours.append(gain / unit.mean())
+        theirs.append(1 + ours[-1].mean() * (unit / unit.mean() - 1))
+    return difference(ours, theirs)[0]
+
+
 def shown(estimate: Estimate, digits: int) -> str:
     return "{:.{d}f} ({:.{d}f} to {:.{d}f})".format(*estimate, d=digits).replace("-", "−")
 
@@ -121,9 +130,10 @@ def print_claims(runs: Runs) -> None:
         for other in (name for name in (SHORT_PPO, "ppo", "SAC") if (env, name) in runs):
             found = difference([scores(runs[env, REPLAY])], [scores(runs[env, other])])[0]
             print(f"{env}: replay − {other} is {shown(found, 0)}")
-    if "penalty-ppo" in variants_on(runs, MAIN_TASKS):
-        ours, theirs = (scaled_scores(runs, variant) for variant in ("penalty-ppo", "ppo"))
-        print(f"penalty-ppo − ppo, in units of ppo's return: {shown(difference(ours, theirs)[0], 2)}")
+    for envs in (MAIN_TASKS, STUDY["envs"]):
+        if {"penalty-ppo", "ppo"} <= set(variants_on(runs, envs)):
+            lead = lead_over_ppo(runs, "penalty-ppo", envs)
+            print(f"penalty-ppo's lead over ppo on {len(envs)} tasks: {shown(lead, 2)}")
 
 
 def print_gains(runs: Runs, envs: list[str]) -> None:

@@ -32,6 +32,7 @@ from upswing.algorithms.penalty_ppo_replay import PenaltyPPOReplay
 from upswing.algorithms.replay_buffer import ReplayBuffer
 from upswing.core.rollout import Rollout
 from upswing.core.spaces import Layout
+from upswing.maths.returns import RewardScaler
 from upswing.networks.agent import Agent, Inputs
 from upswing.networks.layers import Builder
 from upswing.networks.memory import Runs
@@ -195,6 +196,29 @@ def test_of_an_image_only_the_reward_is_forecast_and_its_rows_are_the_batchs(mem
     rewards = [0, 10, 1, 11, 20, 30, 21, 31] if memory == "gru" else [0, 1, 10, 11, 20, 21, 30, 31]
     assert agent.critic.forecaster.bias.shape == (1,)
     assert_allclose(outcomes, stats.zscore(rewards)[:, None], atol=1e-5)
+
+
+def test_a_clocks_rounding_is_not_forecast_and_a_tiny_real_change_is():
+    agent = make_agent(BOX, ALGORITHM.critic_design)
+    rollout = make_rollout(agent)
+    states = samples_of(rollout)[0]
+
+    def changes(step):
+        return outcomes_of(agent, rollout._replace(final_observation=jax.tree.map(step, rollout.observation)))[:, 1:]
+
+    assert_array_equal(changes(lambda state: state + np.float32(0.0173)), 0)
+    assert_allclose(changes(lambda state: state * np.float32(1.001)), stats.zscore(states), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "expected"), [(0, 1e4, 1), (1, 7, 0.2), (1e-6, 7e-6, 0.2), (7, 1, 1)], ids=str
+)
+def test_values_shrink_as_the_reward_scale_grows_but_not_at_a_first_reward(first, then, expected):
+    """Rewards of ±1 and then ±7 have a deviation of 1 and then of √((1 + 49) / 2) = 5."""
+    scalers, ended = [RewardScaler.empty(2)], np.ones((1, 2), bool)
+    for size in (first, then):
+        scalers.append(scalers[-1].observe(np.float32([[size, -size]]), ended, ended, 0.9)[0])
+    assert_allclose(scalers[2].shrinkage_since(scalers[1]), expected, rtol=1e-5)
 
 
 def test_half_a_batch_is_whole_runs_whose_real_rows_share_the_mean():

@@ -7,11 +7,13 @@ from jaxtyping import Array, Float, Scalar, ScalarLike
 from upswing.algorithms.batch import Batch
 from upswing.algorithms.rows import as_rows
 from upswing.core.rollout import Rollout
-from upswing.maths.statistics import shares, standardise
+from upswing.maths.statistics import Rows, shares, standardise, weighted_mean, weighted_variance
 from upswing.networks.agent import Agent
 from upswing.networks.encoder import side_by_side
 
 Outcomes = Float[Array, "n outcome"]
+
+_ROUNDING = 1e-5
 
 
 def outcomes_of(agent: Agent, rollout: Rollout) -> Outcomes | None:
@@ -20,8 +22,15 @@ def outcomes_of(agent: Agent, rollout: Rollout) -> Outcomes | None:
         return None
     rows, valid, _ = as_rows(agent, rollout, (rollout.reward, rollout.observation, rollout.final_observation))
     before, after = (agent.policy.encoder(view) for view in rows[1:])
-    outcomes = side_by_side(rows[0][:, None], None if before is None or after is None else after - before)
-    return jax.vmap(standardise, (1, None), 1)(outcomes, shares(valid))
+    share = shares(valid)
+    changes = None if before is None or after is None else jax.vmap(_change, (1, 1, None), 1)(before, after, share)
+    return jax.vmap(standardise, (1, None), 1)(side_by_side(rows[0][:, None], changes), share)
+
+
+def _change(before: Rows, after: Rows, share: Rows) -> Rows:
+    """0 for a feature such as a clock, whose change varies by rounding alone. Standardised, that would be noise."""
+    size = weighted_mean(jnp.square(jnp.where(share > 0, before, 0)), share)
+    return jnp.where(weighted_variance(after - before, share) > _ROUNDING**2 * size, after - before, 0)
 
 
 def error_with_forecast(agent: Agent, batch: Batch, outcomes: Outcomes, weight: ScalarLike) -> Scalar:

@@ -63,6 +63,10 @@ class RewardScaler(NamedTuple):
     def scale(self) -> Scalar:
         return _scale(self.moments, 1)
 
+    def shrinkage_since(self, earlier: "RewardScaler") -> Scalar:
+        """The earlier scale over this one, at most 1. Before the first reward there was no scale to compare."""
+        return jnp.minimum(_scale(earlier.moments, self.scale) / self.scale, 1)
+
 
 def _scale(moments: Moments, if_all_zero: ScalarLike) -> Scalar:
     """R's deviation. A tenth of its mean is the floor, so a nearly constant return is not blown up."""

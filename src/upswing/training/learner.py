@@ -64,8 +64,7 @@ def learn(
         metrics = {"reward_scale": rewards.scale * unit}
         if algorithm.replay:
             # Replay would take long to unlearn inflated values. A falling scale is left: it may be a first reward's.
-            shrink = jnp.minimum(state.rewards.scale / rewards.scale, 1)
-            agent = scale_values(agent, jnp.where(state.rewards.moments.seen, shrink, 1))
+            agent = scale_values(agent, rewards.shrinkage_since(state.rewards))
     scale = jnp.float32(metrics.get("reward_scale", 1))
     rollout = rollout._replace(reward=rollout.reward / scale, reward_scale=scale)
     weight = rollout.valid.reshape(-1).astype(jnp.float32)
