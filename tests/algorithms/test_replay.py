@@ -238,8 +238,10 @@ def test_it_learns_a_discrete_action():
     assert_solves_match(train(Match(DISCRETE), REPLAY).policy, DISCRETE)
 
 
-def test_monte_carlo_returns_and_a_buffer_beyond_the_memory_are_refused():
+def test_settings_that_cannot_work_are_refused():
     with pytest.raises(upswing.UpswingError, match="its returns must be gae"):
         train(Match(), REPLAY, returns="monte-carlo")
+    with pytest.raises(upswing.UpswingError, match="needs epochs over 1"):
+        train(Match(), REPLAY, target_kl=0.02)
     with pytest.raises(upswing.UpswingError, match="buffer_size"):
         train(Match(), REPLAY, buffer_size=10**12)

@@ -38,3 +38,9 @@ def test_a_healthy_run_has_no_finding():
 def test_each_fault_gives_its_finding_and_no_other(name, values, words):
     (finding,) = findings(HEALTHY | {name: np.zeros(40) + values}, SETTINGS)
     assert words in finding
+
+
+def test_a_run_with_replay_is_told_of_its_own_setting():
+    metrics = HEALTHY | {"kl": np.full(40, 0.3), "clip_fraction": np.full(40, 0.6)}
+    advice = [finding.partition(". ")[2] for finding in findings(metrics, {"update_ratio": 96})]
+    assert advice == ["Lower learning_rate or update_ratio."] * 2

@@ -48,6 +48,8 @@ class PenaltyPPOReplay(ReplaySettings, Penalised):
         super().validate()
         if self.returns != "gae":
             raise SettingError("penalty-ppo-replay replays parts of episodes, so its returns must be gae.")
+        if self.target_kl is not None and self.epochs == 1:
+            raise SettingError("target_kl ends an update between epochs, so it needs epochs over 1.")
 
     def prepare(self, agent: Agent, rollout: Rollout, key: PRNGKeyArray) -> Batch:
         batch_key, choice_key = jax.random.split(key)

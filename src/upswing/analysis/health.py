@@ -48,12 +48,14 @@ def _updates(metrics: Columns, settings: dict[str, Any]) -> Iterator[str]:
         return metrics.get(name, np.full(len(metrics["step"]), np.nan))
 
     half = len(metrics["step"]) // 2
+    replays = "update_ratio" in settings
+    slow_down = f"Lower learning_rate or {'update_ratio' if replays else 'epochs'}"
     if (share := np.mean(column("kl") > 0.1)) > 0.2:
-        yield f"The KL passed 0.1 in {share:.0%} of updates. Lower learning_rate or epochs, or set target_kl."
+        yield f"The KL passed 0.1 in {share:.0%} of updates. {slow_down}{'' if replays else ', or set target_kl'}."
     if np.median(column("kl")[:half]) < 1e-5:
         yield "The policy hardly moved in the first half of the run (KL under 1e-5). Raise learning_rate."
     if (clipped := np.median(column("clip_fraction"))) > 0.4:
-        yield f"A typical update clipped {clipped:.0%} of its samples. Lower learning_rate or epochs."
+        yield f"A typical update clipped {clipped:.0%} of its samples. {slow_down}."
     if np.quantile(column("explained_variance"), 0.8) < 0.1:
         yield (
             "The critic explained under 10% of the return's variance for most of the run. "

@@ -120,10 +120,14 @@ class ReplaySettings(PenaltySettings):
     buffer_size: int = setting(200_000, "The newest samples that are kept, rounded up to whole rollouts.", at_least=1)
     recency: float = setting(2.0, "How much replay favours new samples; 0 draws all alike.", at_least=0)
     # One antithetic pair alone would give a Gaussian's spread no gradient.
-    actor_samples: int = setting(4, "Actions compared in each state. A Discrete space is summed exactly.", at_least=4)
+    actor_samples: int = setting(
+        4, "Actions compared in each state, 4 or more. A Discrete space is summed exactly.", at_least=4
+    )
     critic_sizes: tuple[int, ...] = setting((128, 128), "Widths of the critic's hidden layers.", at_least=1)
     forecast_weight: float | None = setting(
-        10.0, "The weight of the critic's forecast of each step's outcome, against its TD error.", at_least=0
+        10.0,
+        "The weight of the critic's forecast of each step, against its TD error; none for no forecast.",
+        at_least=0,
     )
 
 

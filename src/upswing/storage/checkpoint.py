@@ -52,7 +52,7 @@ class Checkpoint(NamedTuple):
         except ValueError as error:
             raise StorageError(
                 f"{self.path} does not fit this run's env and settings: {error}. "
-                "The env's spaces, the networks, the buffer and the groups are fixed once a run starts. "
+                "The env's spaces, the networks, buffer_size and the groups are fixed once a run starts. "
                 "Undo the change, or start a new run."
             ) from error
         collector = CollectorState(trees.pop("collector"), self.header["saved_envs"])
