@@ -3,6 +3,7 @@
     python benchmarks/replay_claims.py [--sac] [STUDY_FOLDER ...]
 
 The folders' runs replace their namesakes in results/mujoco.json, from which all is computed and drawn.
+A run marked "slower_cpu" there was timed on another machine, and is dotted against CPU time.
 """
 
 import argparse
@@ -164,7 +165,8 @@ def draw(runs: Runs, envs: list[str]) -> Figure:
 def draw_variant(axes: Axes, runs: list[Run], along: str, variant: str) -> None:
     grid, colour = np.linspace(max(run[along][0] for run in runs), last(runs, along), POINTS), COLOURS[variant]
     returns = np.array([np.interp(grid, run[along], run["return"]) for run in runs])
-    axes.plot(grid, returns.mean(axis=0), color=colour, label=variant, linewidth=1.3)
+    style = ":" if along == "cpu_seconds" and any(run.get("slower_cpu") for run in runs) else "-"
+    axes.plot(grid, returns.mean(axis=0), style, color=colour, label=variant, linewidth=1.3)
     axes.fill_between(grid, returns.min(axis=0), returns.max(axis=0), color=colour, alpha=0.12, linewidth=0)
 
 
