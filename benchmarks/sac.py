@@ -16,7 +16,7 @@ CANDIDATES = {
     "narrow-quick": _LIGHT | _NARROW | {"gradient_steps": 16, "policy_delay": 2, "learning_rate": 3e-3, "tau": 0.02},
 }
 CHOSEN = "narrow-quick"
-# The budgets are about those of the comparison: a short one would mostly measure compiling.
+# CPU seconds on a Skylake, where SAC takes about half the comparison's steps. Far fewer would mostly measure compiling.
 DEVELOPMENT_SEED, DEVELOPMENT_BUDGETS = 100, {"HalfCheetah-v5": 223, "Walker2d-v5": 252}
 
 
