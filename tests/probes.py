@@ -64,6 +64,7 @@ OWN = {
         "epochs": 1,
         "update_ratio": 4,
         "buffer_size": 1024,
+        "warm_up_steps": 0,
         "critic_sizes": (16,),
         "critic_learning_rate": None,
         "target_entropy": None,

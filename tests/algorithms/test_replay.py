@@ -185,6 +185,25 @@ def test_the_update_ratio_sets_the_work_and_a_resumed_run_has_its_buffer(tmp_pat
     assert fingerprint(tmp_path / "parts") == fingerprint(tmp_path / "whole")
 
 
+def test_in_the_warm_up_only_the_critic_learns_and_no_rule_adapts():
+    """A rollout is 256 steps, so the third is the first after which the buffer holds 600."""
+    metrics = train(Match(), REPLAY, updates=4, warm_up_steps=600, surrogate="kl-adaptive").metrics
+    assert_array_equal(metrics["kl"] > 1e-8, [False, False, True, True])
+    assert_array_equal(metrics["kl_weight"][:3], 1)
+    assert metrics["td_error"][1] < 0.8 * metrics["td_error"][0]
+
+
+@pytest.mark.parametrize(("rollouts", "samples", "seen"), [(1, 8, True), (1, 9, False), (2, 99, False), (3, 99, True)])
+def test_a_full_buffer_ends_the_warm_up_too(rollouts, samples, seen):
+    assert filled(rollouts, samples=17).has_seen(samples) == seen
+
+
+@pytest.mark.parametrize(("steps", "given", "expected"), [(50_000, None, 3000), (10**7, None, 15_000), (900, 800, 800)])
+def test_the_warm_up_follows_the_runs_length_unless_it_is_given(steps, given, expected):
+    config = resolve_config({"env": "Acrobot-v1", "algo": REPLAY, "steps": steps, "warm_up_steps": given})
+    assert config.stored()["warm_up_steps"] == expected
+
+
 @pytest.mark.parametrize("memory", ["none", "gru"])
 def test_of_an_image_only_the_reward_is_forecast_and_its_rows_are_the_batchs(memory):
     camera = Layout.of(spaces.Box(0, 255, (6, 6, 1), np.uint8), "observation")
@@ -245,3 +264,7 @@ def test_settings_that_cannot_work_are_refused():
         train(Match(), REPLAY, target_kl=0.02)
     with pytest.raises(upswing.UpswingError, match="buffer_size"):
         train(Match(), REPLAY, buffer_size=10**12)
+    with pytest.raises(upswing.UpswingError, match="Lower hidden_sizes or critic_sizes"):
+        train(Match(), REPLAY, critic_sizes=(10**6, 10**6))
+    with pytest.raises(upswing.UpswingError, match=r"warm_up_steps \(512\) must be under steps \(512\)"):
+        train(Match(), REPLAY, updates=2, warm_up_steps=512)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray, Scalar
 
 from upswing.algorithms.base import Metrics, Replay
@@ -78,5 +79,10 @@ class PenaltyPPOReplay(ReplaySettings, Penalised):
         count = -(-rollout.reward.size * self.update_ratio // _STRETCH)
         drawn = buffer.draw(draw_key, _STRETCH, count, self.recency, rollout.reward_scale, self.novelty_weight)
         replayed, fresh = self.prepare(agent, drawn, replayed_key), self.prepare(agent, rollout, fresh_key)
-        agent, descent, metrics = self.fit(agent, state.descent, replayed, fresh, *keys)
-        return agent, ReplayState(descent, buffer), metrics
+        ready = buffer.has_seen(self.warm_up_steps or 0)
+        critic_rate = self.learning_rate if self.critic_learning_rate is None else self.critic_learning_rate
+        now = self.with_values({"learning_rate": ready * self.learning_rate, "critic_learning_rate": critic_rate})
+        agent, descent, metrics = now.fit(agent, state.descent, replayed, fresh, *keys)
+        # A rule would take the still actor for one that is held back too hard.
+        adapted = jax.tree.map(lambda new, old: jnp.where(ready, new, old), descent.adapted, state.descent.adapted)
+        return agent, ReplayState(descent._replace(adapted=adapted), buffer), metrics

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, ScalarLike
+from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray, ScalarLike
 
 from upswing.core.rollout import Rollout
 
@@ -32,6 +32,11 @@ class ReplayBuffer(NamedTuple):
         )
         rows = jax.tree.map(lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, self.next, 0), self.rows, new)
         return ReplayBuffer(rows, jnp.minimum(self.filled + steps, length), (self.next + steps) % length)
+
+    def has_seen(self, samples: int) -> Bool[Array, ""]:
+        """Whether it holds that many samples, or is full."""
+        length, lanes = self.rows.reward.shape
+        return self.filled >= min(-(-samples // lanes), length)
 
     def draw(
         self,

@@ -54,7 +54,8 @@ def _updates(metrics: Columns, settings: dict[str, Any]) -> Iterator[str]:
         yield f"The KL passed 0.1 in {share:.0%} of updates. {slow_down}{'' if replays else ', or set target_kl'}."
     if np.median(column("kl")[:half]) < 1e-5:
         yield "The policy hardly moved in the first half of the run (KL under 1e-5). Raise learning_rate."
-    if (clipped := np.median(column("clip_fraction"))) > 0.4:
+    # Replay's actor follows a smooth critic up to the clip, so half its samples are clipped in a healthy run.
+    if (clipped := np.median(column("clip_fraction"))) > (0.7 if replays else 0.4):
         yield f"A typical update clipped {clipped:.0%} of its samples. {slow_down}."
     if np.quantile(column("explained_variance"), 0.8) < 0.1:
         yield (

@@ -107,17 +107,20 @@ class ReplaySettings(PenaltySettings):
     focus: bool = inherited(PenaltySettings, "focus", False)
     learning_rate: float = inherited(PenaltySettings, "learning_rate", Schedule("linear:6e-4:0"))
     critic_learning_rate: float | None = inherited(
-        PenaltySettings, "critic_learning_rate", Schedule("linear:1e-3:1e-4")
+        PenaltySettings, "critic_learning_rate", Schedule("linear:2e-3:1e-4")
     )
     epochs: int = inherited(PenaltySettings, "epochs", 1)
     minibatch_size: int = inherited(PenaltySettings, "minibatch_size", 256)
     max_grad_norm: float | None = inherited(PenaltySettings, "max_grad_norm", None)
     adam_epsilon: float = inherited(PenaltySettings, "adam_epsilon", 1e-8)
     target_entropy: float | None = inherited(PenaltySettings, "target_entropy", Schedule("exponential:1:0.2"))
-    value_samples: int = inherited(PenaltySettings, "value_samples", 1)
+    value_samples: int = inherited(PenaltySettings, "value_samples", 0)
     penalty_rule: Literal["gradients", "losses", "fixed"] = inherited(PenaltySettings, "penalty_rule", "fixed")
     update_ratio: int = setting(96, "Samples replayed for each new one: more CPU, for fewer env steps.", at_least=1)
     buffer_size: int = setting(200_000, "The newest samples that are kept, rounded up to whole rollouts.", at_least=1)
+    warm_up_steps: int | None = setting(
+        None, "First steps, in which only the critic learns. Left out: 6% of steps, and at most 15000.", at_least=0
+    )
     recency: float = setting(2.0, "How much replay favours new samples; 0 draws all alike.", at_least=0)
     # One antithetic pair alone would give a Gaussian's spread no gradient.
     actor_samples: int = setting(

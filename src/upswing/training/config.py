@@ -13,7 +13,7 @@ from upswing.algorithms.base import Algorithm
 from upswing.algorithms.registry import ALGORITHMS, find_algorithm
 from upswing.core import references
 from upswing.core.errors import SettingError, nearest
-from upswing.settings.algorithms import DEFAULT_ALGORITHM
+from upswing.settings.algorithms import DEFAULT_ALGORITHM, ReplaySettings
 from upswing.settings.fields import settings_of
 from upswing.settings.run import RANDOM_OPPONENT, EnvSettings, NetworkSettings, RunSettings
 from upswing.storage.config_file import read_config, storable
@@ -101,6 +101,8 @@ def resolve_config(given: dict[str, Any], file: str | os.PathLike[str] | None = 
     algorithm.validate()
     if run.eval_every is None:
         run = dataclasses.replace(run, eval_every=max(run.steps // 10, 10_000))
+    if isinstance(algorithm, ReplaySettings):
+        algorithm = algorithm.with_values({"warm_up_steps": _warm_up(algorithm.warm_up_steps, run.steps)})
     if run.warm_start:
         run = dataclasses.replace(run, warm_start=str(Path(run.warm_start).expanduser().resolve()))
     if env_settings.opponent not in (None, RANDOM_OPPONENT):
@@ -122,6 +124,12 @@ def preset_for(env: Any, algo: Any) -> dict[str, Any]:
     presets = tomllib.loads(resources.files("upswing.training").joinpath("presets.toml").read_text(encoding="utf-8"))
     tables = [item for pattern, by_algo in presets.items() if re.fullmatch(pattern, env) for item in by_algo.items()]
     return {name: value for algos, table in tables if algo in algos.split("|") for name, value in table.items()}
+
+
+def _warm_up(wanted: int | None, steps: int) -> int:
+    if wanted is not None and wanted >= steps:
+        raise SettingError(f"warm_up_steps ({wanted:,}) must be under steps ({steps:,}), or nothing would be learned.")
+    return min(steps * 6 // 100, 15_000) if wanted is None else wanted
 
 
 def _refuse_unknown(values: dict[str, Any], groups: tuple[type, ...], algo: Any) -> None:

@@ -25,10 +25,13 @@ def estimate_bytes(config: Config, layouts: Layouts, agents: int = 1) -> tuple[i
     features, pixels = frames * encoded_size(flat), sum(picture.size for picture in pictures)
     actions, design, replay = encoded_size(layouts.action.leaves), algorithm.critic_design, algorithm.replay
     passes = design.samples if design.action_values else 1
+    critic_widths = widths if design.normalised_sizes is None else design.normalised_sizes
+    widest = max((*widths, *critic_widths), default=0)
     # Observations are held raw twice, encoded twice and shuffled once, and a full-batch pass holds its activations.
-    floats = 5 * features + 3 * pixels + 8 * actions + 32 + passes * (features + actions + 2 * max(widths, default=0))
+    floats = 5 * features + 3 * pixels + 8 * actions + 32 + passes * (features + actions + 2 * widest)
     samples = agents * (algorithm.num_envs * algorithm.rollout_steps + (replay.drawn if replay else 0))
-    parameters = 2 * sum(a * b for a, b in itertools.pairwise([features, *widths, actions])) + 64 * pixels
+    layers = [layer for own in (widths, critic_widths) for layer in itertools.pairwise([features, *own, actions])]
+    parameters = sum(a * b for a, b in layers) + 64 * pixels
     raw = frames * sum(leaf.size * leaf.working_dtype.itemsize for leaf in layouts.observation.leaves)
     memory = 4 * (widths[-1] if widths else features) * (network.memory != "none")
     buffer = _COPIES_OF_A_BUFFER * replay.kept * (2 * (raw + memory) + 4 * actions + 8) if replay else 0
@@ -45,7 +48,8 @@ def refuse_oversized(config: Config, source: Source, copies: int = 1) -> None:
     if needed > available or algorithm.num_envs * algorithm.rollout_steps > _MOST_SAMPLES:
         what = "This run" if copies == 1 else f"Running {copies} seeds at once"
         shape = "num_envs, rollout_steps or update_ratio" if buffer else "num_envs or rollout_steps"
-        _, lever = max((rollout, shape), (networks, "hidden_sizes"), (buffer, "buffer_size"))
+        sizes = "hidden_sizes" if algorithm.critic_design.normalised_sizes is None else "hidden_sizes or critic_sizes"
+        _, lever = max((rollout, shape), (networks, sizes), (buffer, "buffer_size"))
         raise SettingError(
             f"{what} needs about {_gigabytes(needed)} of memory and {_gigabytes(available)} is free: "
             f"{_gigabytes(rollout)} for a rollout of {algorithm.num_envs:,} envs × {algorithm.rollout_steps:,} steps"
