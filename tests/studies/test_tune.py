@@ -81,6 +81,13 @@ def test_every_corner_of_a_default_space_is_valid_and_fixed_settings_stay_out(al
         assert resolve_config(fixed | corner).given >= space.keys()
 
 
+@pytest.mark.parametrize("algo", BUILT_IN)
+def test_a_default_space_holds_the_defaults_for_the_first_trial(algo):
+    config = resolve_config({"env": "Acrobot-v1", "algo": algo, "preset": False})
+    space = dimensions(read_space(None, config), config)
+    assert [name for name, axis in space.items() if axis.parameter(config.values()[name]) is None] == []
+
+
 @pytest.mark.parametrize(
     ("space", "words"),
     [

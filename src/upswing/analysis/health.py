@@ -16,7 +16,9 @@ def findings(metrics: Columns, settings: dict[str, Any]) -> list[str]:
     updates = len(metrics["step"])
     if updates < _LEAST_UPDATES:
         return [f"A run of under {_LEAST_UPDATES} updates is too short to judge. Raise steps, or lower rollout_steps."]
-    return [*_returns(metrics), *_updates(metrics, settings)]
+    # The last rows are kept in any case, so that there is something to judge.
+    warm_up = min(np.searchsorted(metrics["step"], settings.get("warm_up_steps") or 0), updates - _LEAST_UPDATES)
+    return [*_returns(metrics), *_updates({name: column[warm_up:] for name, column in metrics.items()}, settings)]
 
 
 def _returns(metrics: Columns) -> Iterator[str]:
