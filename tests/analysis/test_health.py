@@ -47,7 +47,8 @@ def test_a_run_with_replay_is_told_of_its_own_setting():
     assert findings(HEALTHY | {"clip_fraction": np.full(40, 0.6)}, {"update_ratio": 96}) == []
 
 
-@pytest.mark.parametrize(("warm_up", "found"), [(0, 1), (40_000, 0), (200_000, 0)])
+@pytest.mark.parametrize(("warm_up", "found"), [(0, ["hardly moved"]), (40_000, []), (90_000, ["left its warm-up"])])
 def test_a_policy_that_is_still_during_its_warm_up_is_no_fault(warm_up, found):
     metrics = HEALTHY | {"kl": np.where(HEALTHY["step"] < 40_000, 0, 0.01)}
-    assert len(findings(metrics, {"update_ratio": 96, "warm_up_steps": warm_up})) == found
+    said = findings(metrics, {"update_ratio": 96, "warm_up_steps": warm_up})
+    assert all(words in finding for words, finding in zip(found, said, strict=True))

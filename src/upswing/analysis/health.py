@@ -16,8 +16,9 @@ def findings(metrics: Columns, settings: dict[str, Any]) -> list[str]:
     updates = len(metrics["step"])
     if updates < _LEAST_UPDATES:
         return [f"A run of under {_LEAST_UPDATES} updates is too short to judge. Raise steps, or lower rollout_steps."]
-    # The last rows are kept in any case, so that there is something to judge.
-    warm_up = min(np.searchsorted(metrics["step"], settings.get("warm_up_steps") or 0), updates - _LEAST_UPDATES)
+    warm_up = np.searchsorted(metrics["step"], settings.get("warm_up_steps") or 0)
+    if updates - warm_up < _LEAST_UPDATES:
+        return ["The run has hardly left its warm-up, in which the actor is still. Resume it, or lower warm_up_steps."]
     return [*_returns(metrics), *_updates({name: column[warm_up:] for name, column in metrics.items()}, settings)]
 
 

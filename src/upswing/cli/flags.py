@@ -57,14 +57,14 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise SettingError(f"{message}. See `{self.prog} --help`.")
 
-    def add_all_settings(self, shown: Collection[str] | None = None) -> None:
+    def add_all_settings(self, shown: Collection[str] | None = None, defaults: bool = True) -> None:
         """Also lets unknown flags through, since a user's algorithm has settings of its own."""
         self.takes_any_setting = True
         for title, settings in setting_groups():
             group = self.add_argument_group(title)
             for setting in settings:
                 if f"--{setting.name}" not in self._option_string_actions:
-                    _add_setting(group, setting, shown is None or setting.name in shown)
+                    _add_setting(group, setting, shown is None or setting.name in shown, defaults)
 
     def add_settings_of(self, group: type) -> None:
         for setting in settings_of(group).values():
@@ -125,9 +125,9 @@ def _is_typo_of(flag: str, options: list[str]) -> bool:
     return bool(difflib.get_close_matches(flag, options, cutoff=0.85))
 
 
-def _add_setting(group: Any, setting: Setting, shown: bool) -> None:
+def _add_setting(group: Any, setting: Setting, shown: bool, with_default: bool = True) -> None:
     flag = setting.name.replace("_", "-")
-    default = "" if "Left out" in setting.help else f" (default: {show_default(setting)})"
+    default = f" (default: {show_default(setting)})" if with_default and "Left out" not in setting.help else ""
     text = (setting.help + default).replace("%", "%%") if shown else argparse.SUPPRESS
     if setting.kind is bool:
         group.add_argument(f"--{flag}", nargs="?", const=True, metavar="BOOL", help=text)

@@ -9,11 +9,11 @@ from upswing.cli.results import print_run, print_seeds
 
 
 def declare(parser: Parser) -> None:
-    parser.epilog = "Other settings of `upswing train` are taken too, and replace the stored ones from here on."
+    parser.epilog = "Any setting of `upswing train` replaces the stored one from here on. The rest stay as they were."
     parser.add_argument("path", metavar="DIR", help="The run's folder, or the folder of several seeds.")
     parser.add_argument("--env", help="The env, if its file has moved.")
     parser.add_argument("--quiet", action="store_true", help="Show no progress.")
-    parser.add_all_settings(shown=("steps", "time_budget", "target_return", "workers"))
+    parser.add_all_settings(shown=("steps", "time_budget", "target_return", "workers"), defaults=False)
 
 
 def run(options: dict[str, Any]) -> int | None:
