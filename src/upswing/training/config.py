@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from upswing.algorithms.base import Algorithm
+from upswing.algorithms.penalty_ppo_replay import PenaltyPPOReplay
 from upswing.algorithms.registry import ALGORITHMS, find_algorithm
 from upswing.core import references
 from upswing.core.errors import SettingError, nearest
-from upswing.settings.algorithms import DEFAULT_ALGORITHM, ReplaySettings
+from upswing.settings.algorithms import DEFAULT_ALGORITHM
 from upswing.settings.fields import settings_of
 from upswing.settings.run import RANDOM_OPPONENT, EnvSettings, NetworkSettings, RunSettings
 from upswing.storage.config_file import read_config, storable
@@ -101,7 +102,7 @@ def resolve_config(given: dict[str, Any], file: str | os.PathLike[str] | None = 
     algorithm.validate()
     if run.eval_every is None:
         run = dataclasses.replace(run, eval_every=max(run.steps // 10, 10_000))
-    if isinstance(algorithm, ReplaySettings):
+    if isinstance(algorithm, PenaltyPPOReplay):
         algorithm = algorithm.with_values({"warm_up_steps": _warm_up(algorithm.warm_up_steps, run.steps)})
     if run.warm_start:
         run = dataclasses.replace(run, warm_start=str(Path(run.warm_start).expanduser().resolve()))
