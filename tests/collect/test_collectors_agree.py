@@ -68,7 +68,7 @@ def test_both_collectors_give_the_same_rollouts():
 
 @pytest.mark.parametrize("env", [Counter, InPlace, JaxCounter])
 def test_a_rollout_holds_each_step_as_it_was(env):
-    ((_, rollout, info),) = collect(env, counter_policy())
+    ((_, rollout, info, _),) = collect(env, counter_policy())
     assert rollout.observation["observation"][:, 0, 0].tolist() == [0, 1, 2] * 4
     assert rollout.final_observation["observation"][:, 1, 0].tolist() == [1, 2, 3] * 4
     assert rollout.terminated[:, 0].tolist() == [False, False, True] * 4
@@ -80,7 +80,7 @@ def test_a_rollout_holds_each_step_as_it_was(env):
 
 @pytest.mark.parametrize("env", [Counter, JaxCounter])
 def test_max_episode_steps_truncates(env):
-    ((_, rollout, _),) = collect(env, counter_policy(), max_episode_steps=2)
+    ((_, rollout, _, _),) = collect(env, counter_policy(), max_episode_steps=2)
     assert rollout.reward[:, 0].tolist() == [1, 2] * 6
     assert rollout.truncated[:, 0].tolist() == [False, True] * 6
     assert not rollout.terminated.any()

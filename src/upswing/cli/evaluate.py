@@ -8,12 +8,11 @@ from typing import Any
 
 import upswing
 from upswing.cli.flags import Parser
-from upswing.settings.run import RunSettings
 
 
 def declare(parser: Parser) -> None:
     parser.add_policy()
-    parser.add_episodes(default=100, cap=RunSettings.eval_max_steps)
+    parser.add_episodes(default=100, cap=10_000)
     parser.add_env_settings("workers")
     parser.add_argument("--json", action="store_true", help="Print JSON, with mean_return and returns.")
 

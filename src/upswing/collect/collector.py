@@ -17,6 +17,7 @@ class Collected(NamedTuple):
     rollout: Any
     """A `Rollout` or, with several agents, one for each group."""
     info: dict[str, float]
+    warnings: tuple[str, ...] = ()
 
 
 class Collector(Protocol):

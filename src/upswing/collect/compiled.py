@@ -36,7 +36,7 @@ def scan_envs(
     def advance(state: EnvState, drawn: Any) -> tuple[EnvState, Any]:
         noise, step_keys, reset_keys = drawn
         view = state.view or state.observation
-        distribution, memory = policy.respond(view)
+        distribution, memory = policy.respond(policy.encoder.centred(view))
         action = distribution.sample(noise)
         moved, outcome = jax.vmap(env.step)(step_keys, state, policy.to_env(action))
         done = outcome.terminated | outcome.truncated

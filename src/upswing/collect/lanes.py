@@ -49,11 +49,12 @@ class Lanes:
         self._noise = jax.device_get(self._draw_noise(policy, key, correlation))
         # Equinox builds a new object at each lookup of a method.
         self._in_env_types = policy.in_env_types
+        self._centred = jax.device_get(policy.encoder).centred
         self._rows: list[Any] = []
 
     def act(self) -> Arrays:
-        index = len(self._rows)
-        self._action, legal, self._memory = self._sample(self._leaves, self.view, [part[index] for part in self._noise])
+        noise = [part[len(self._rows)] for part in self._noise]
+        self._action, legal, self._memory = self._sample(self._leaves, self._centred(self.view), noise)
         return self._in_env_types(legal)
 
     def record(self, moved: Transition) -> None:
@@ -67,5 +68,5 @@ class Lanes:
     def rollout(self) -> Rollout:
         seen, action, final, (reward, *flags, valid) = jax.tree.map(lambda *steps: np.array(steps), *self._rows)
         self._rows = []
-        distribution = self._distributions(self._policy, seen)
+        distribution = self._distributions(self._policy, self._centred(seen))
         return Rollout(seen, action, distribution, reward.astype(np.float32), flags[0], flags[1], final, valid)

@@ -31,11 +31,12 @@ class Player:
         self.view = view
         if policy:
             self._leaves, self._in_env_types = jax.device_put(jax.tree.leaves(policy)), policy.in_env_types
+            self._centred = jax.device_get(policy.encoder).centred
 
     def act(self, key: np.ndarray) -> Arrays:
         if not self._decide:
             return random_actions(self.actions, self.view, np.random.default_rng(key))
-        actions, self._memory = self._decide(self._leaves, self.view, key)
+        actions, self._memory = self._decide(self._leaves, self._centred(self.view), key)
         return self._in_env_types(actions)
 
     def see(self, observation: Arrays, restarts: np.ndarray) -> None:

@@ -32,6 +32,8 @@ class Evaluation:
     """How many episodes were cut because they did not end."""
     agent_returns: dict[str, float] = field(default_factory=dict)
     """With several agents, each one's mean return. An episode's entry in `returns` is the mean over its agents."""
+    terminated: float = 0.0
+    """The share of episodes that ended by termination, and not at a time limit."""
 
     @classmethod
     def of(cls, episodes: list[Played]) -> "Evaluation":
@@ -66,7 +68,7 @@ def _play_compiled(env: CompiledEnv, sample: bool, policy: Policy, seeds: Any, c
         def advance(loop: Any) -> Any:
             state, view, total, *_ = loop
             step_key, action_key = jax.random.split(jax.random.fold_in(key, state.elapsed + 1))
-            action, memory = policy.decide(view, action_key if sample else None)
+            action, memory = policy.decide(policy.encoder.centred(view), action_key if sample else None)
             state, outcome = env.step(step_key, state, {name: array[0] for name, array in action.items()})
             view = policy.recall.follow(view, as_batch(state), memory)
             return state, view, total + outcome.reward, outcome.terminated | outcome.truncated, outcome.reward
@@ -88,25 +90,23 @@ def _play_compiled(env: CompiledEnv, sample: bool, policy: Policy, seeds: Any, c
 class Scorer:
     """Plays episodes on envs of its own, which it makes when first asked."""
 
-    def __init__(
-        self, source: Source, like: Any, max_steps: int, clock: Clock, sample: bool = False, opponent: Any = None
-    ) -> None:
-        self.source, self.clock, self.cap = source, clock, source.time_limit or max_steps
+    def __init__(self, source: Source, like: Any, max_steps: int | None, clock: Clock, opponent: Any = None) -> None:
+        self.source, self.clock, self.cap = source, clock, source.time_limit or max_steps or 10_000
         self._pool: Any = None
         self._warned = False
         if source.kind == "compiled":
-            self._program = Program(_play_compiled, clock, source.compiled, sample)
+            self._programs = [Program(_play_compiled, clock, source.compiled, sample) for sample in (False, True)]
         else:
-            self._match = open_match(source, like, opponent, sample, clock)
+            self._matches = [open_match(source, like, opponent, sample, clock) for sample in (False, True)]
 
-    def score(self, policy: Any, episodes: int, key: np.ndarray) -> Evaluation:
+    def score(self, policy: Any, episodes: int, key: np.ndarray, sample: bool = False) -> Evaluation:
         with self.clock.measure("evaluating"), blaming(self.source.name, "in an evaluation"):
             if self.source.kind != "compiled" and self._pool is None:
                 self._pool = self.source.open_pool(min(episodes, _LANES))
             lanes = self._pool.lanes if self._pool else _LANES
             seeds = episode_seeds(self.source, key, episodes + lanes)
             play = self._host_round if self._pool else self._compiled_round
-            rounds = [play(policy, seeds[i : i + lanes], episodes - i) for i in range(0, episodes, lanes)]
+            rounds = [play(policy, seeds[i : i + lanes], episodes - i, sample) for i in range(0, episodes, lanes)]
         result = Evaluation.of([episode for played in rounds for episode in played][:episodes])
         if result.capped and not self._warned:
             self._warned = True
@@ -120,8 +120,9 @@ class Scorer:
         if self._pool:
             self._pool.close()
 
-    def _compiled_round(self, policy: Policy, seeds: list[int], wanted: int) -> list[Played]:
-        played, reward, last = jax.device_get(self._program(policy, np.array(seeds, np.uint32), np.int32(self.cap)))
+    def _compiled_round(self, policy: Policy, seeds: list[int], wanted: int, sample: bool) -> list[Played]:
+        program = self._programs[sample]
+        played, reward, last = jax.device_get(program(policy, np.array(seeds, np.uint32), np.int32(self.cap)))
         _, lengths, unfinished = played
         if fault := find_fault(self.source.layouts.observation, reward, last):
             raise Fault(fault[1]).at(self.source.name, in_episode(lengths[fault[0]]))
@@ -129,10 +130,10 @@ class Scorer:
             raise Fault(NO_LEGAL_ACTION).at(self.source.name, in_episode(length))
         return Played.each(*played)
 
-    def _host_round(self, policy: Any, seeds: list[int], wanted: int) -> list[Played]:
-        for _ in self._match.steps(self._pool, policy, seeds, wanted, self.cap):
+    def _host_round(self, policy: Any, seeds: list[int], wanted: int, sample: bool) -> list[Played]:
+        for _ in self._matches[sample].steps(self._pool, policy, seeds, wanted, self.cap):
             pass
-        return self._match.played
+        return self._matches[sample].played
 
 
 def episode_seeds(source: Source, key: np.ndarray, count: int) -> list[int]:

@@ -56,10 +56,6 @@ class Child:
         return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _exit_with_parent(lifeline: int) -> None:
     """The parent never writes to this pipe, so the read returns only when it dies, however it dies."""
     os.read(lifeline, 1)

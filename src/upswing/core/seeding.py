@@ -13,6 +13,7 @@ class Stream(IntEnum):
     EVALUATE = 4
     SCORE = 5
     OPPONENT = 6
+    CHOOSE = 7
 
 
 def stream_key(seed: int, stream: Stream, index: int = 0) -> np.ndarray:

@@ -60,6 +60,12 @@ class Leaf:
         """The size from which a bound of this leaf stands for no bound."""
         return _UNBOUNDED_INTEGER if self.whole else min(_UNBOUNDED_FLOAT, float(np.finfo(self.dtype).max))
 
+    @property
+    def element_names(self) -> list[str]:
+        if self.size == 1:
+            return [self.name]
+        return [f"{self.name}[{', '.join(map(str, index))}]" for index in np.ndindex(self.shape)]
+
     @cached_property
     def choices(self) -> tuple[int, ...]:
         return tuple(int(high - low) + 1 for low, high in zip(self.low, self.high, strict=True))

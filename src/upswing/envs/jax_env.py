@@ -92,8 +92,8 @@ class CompiledEnv:
 
     def _read(self, state: Any, observation: Any) -> Arrays:
         arrays = {
-            leaf.name: _shaped(leaf.find(observation), leaf.shape, leaf.name).astype(leaf.working_dtype)
-            for leaf in self.layouts.observation.leaves
+            x.name: _shaped(x.find(observation), x.shape, x.name).astype(jax.dtypes.canonicalize_dtype(x.working_dtype))
+            for x in self.layouts.observation.leaves
         }
         if self.layouts.mask:
             mask = observation[MASK_KEY] if self.layouts.mask == "key" else self.env.action_masks(state)

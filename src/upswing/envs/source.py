@@ -11,8 +11,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from upswing.core import references
-from upswing.core.child import available_cores
 from upswing.core.errors import EnvError, SettingError
+from upswing.core.machine import available_cores
 from upswing.core.spaces import MASK_KEY
 from upswing.envs import atari
 from upswing.envs.agents_pool import local_pool

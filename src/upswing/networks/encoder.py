@@ -107,6 +107,21 @@ class Encoder(eqx.Module):
         )
         return dataclasses.replace(self, moments=moments, ranges=tuple(ranges))
 
+    def centred(self, view: Arrays) -> Arrays:
+        """A raw view as the networks take it. It must be called on the host for a view that is there."""
+        return view
+
+    def input_names(self) -> list[str]:
+        """The name of each Box feature. A leaf's stacked frames have the same names."""
+        return [name for leaf in self.flat if not leaf.discrete for name in self.frames * leaf.element_names]
+
+    def constant_inputs(self) -> list[str]:
+        if not (self.normalise and self.moments.seen):
+            return []
+        names = self.input_names()
+        varied = {name for name, variance in zip(names, np.asarray(self.moments.variance), strict=True) if variance}
+        return [name for name in dict.fromkeys(names) if name not in varied]
+
     def _boxes(self, observation: Arrays) -> Array:
         boxes = (observation[x.name].reshape(-1, self.frames * x.size) for x in self.flat if not x.discrete)
         return side_by_side(*(box.astype(jnp.float32) for box in boxes))

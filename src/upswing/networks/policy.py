@@ -19,6 +19,7 @@ from upswing.networks.layers import MLP, Body, Builder, Dense
 from upswing.networks.memory import GRU, Runs
 from upswing.networks.recall import Recall
 from upswing.networks.vision import Eye
+from upswing.settings.run import INITIAL_STD
 
 Memory = Float[Array, "n width"] | None
 
@@ -58,7 +59,7 @@ class Policy(eqx.Module):
         # With a zero output the first rollout does not depend on the normaliser, which has seen nothing yet.
         output = builder.dense(body.width, sum(head.outputs for head in heads), gain=0)
         normals = sum(head.dimensions for head in heads if isinstance(head, BoxHead) and head.family != "beta")
-        log_std: Any = np.full(normals, np.log(settings.initial_std), np.float32)
+        log_std: Any = np.full(normals, np.log(settings.initial_std or INITIAL_STD), np.float32)
         name = None if settings.network is None else references.name_of(settings.network)
         actor = Actor(body, output, log_std, eyes, memory)
         return cls(
@@ -81,6 +82,10 @@ class Policy(eqx.Module):
     def stateful(self) -> StatefulPolicy:
         """An object with the same `act` and a `reset`, which keeps the memory and the stacked frames."""
         return StatefulPolicy(self)
+
+    def constant_inputs(self) -> list[str]:
+        """The Box inputs that never varied in training, and that the policy therefore ignores."""
+        return self.encoder.constant_inputs()
 
     @property
     def recall(self) -> Recall:

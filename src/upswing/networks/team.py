@@ -33,6 +33,9 @@ class Team(eqx.Module):
     def stateful(self) -> "StatefulTeam":
         return StatefulTeam(self)
 
+    def constant_inputs(self) -> list[str]:
+        return [f"{name} of {group}" for group, policy in self.policies.items() for name in policy.constant_inputs()]
+
 
 class StatefulTeam:
     def __init__(self, team: Team) -> None:

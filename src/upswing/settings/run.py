@@ -9,6 +9,7 @@ CODE_SETTINGS = ("env", "algo", "network", "surrogate")
 """Those that may name a file of the user's."""
 PATH_SETTINGS = (*CODE_SETTINGS, "warm_start", "opponent")
 RANDOM_OPPONENT = "random"
+INITIAL_STD = 0.6
 _INCIDENTAL = (
     "seed", "preset", "checkpoint_every", "report", "tensorboard", "compilation_cache", "workers", "worker_timeout"
 )  # fmt: skip
@@ -29,8 +30,14 @@ class RunSettings:
     )
     eval_episodes: int = setting(10, "Episodes in each evaluation during training.", at_least=1, at_most=10**6)
     score_episodes: int = setting(20, "Fresh episodes that score the final policy.", at_least=0, at_most=10**6)
-    eval_max_steps: int = setting(
-        10_000, "Cut an evaluation episode here, if the env declares no time limit.", at_least=1, at_most=2**31 - 1
+    eval_max_steps: int | None = setting(
+        None,
+        "Cut evaluation episodes here, if the env declares no time limit. Left out: only those that do not end.",
+        at_least=1,
+        at_most=2**31 - 1,
+    )
+    deliver: Literal["best", "last"] = setting(
+        "best", "best delivers the last policy unless an earlier one is clearly better; last always delivers the last."
     )
     checkpoint_every: float = setting(30.0, "Seconds between checkpoints; 0 for one per rollout.", at_least=0)
     report: bool = setting(True, "Write curve.png and report.html at the end.")
@@ -65,7 +72,10 @@ class EnvSettings:
     workers: int | None = setting(
         None, "Processes that step host envs; 0 steps them in this one. Left out: by the env's speed.", at_least=0
     )
-    worker_timeout: float = setting(120.0, "Seconds after which a silent worker counts as stalled.", above=0)
+    worker_timeout: float = setting(120.0, "Seconds after which a silent simulator counts as stalled.", above=0)
+    env_restarts: int = setting(
+        0, "How often a simulator that raises, crashes or stalls is made again, at the cost of its episode.", at_least=0
+    )
 
 
 @dataclass(frozen=True)
@@ -89,7 +99,11 @@ class NetworkSettings:
     memory: Literal["none", "gru"] = setting("none", "A recurrent layer after the hidden ones, as wide as the last.")
     memory_span: int = setting(32, "Consecutive steps through which the memory's gradient flows.", at_least=1)
     distribution: Literal["gaussian", "squashed", "beta"] = setting("gaussian", "The distribution of Box actions.")
-    initial_std: float = setting(0.6, "A Gaussian's first standard deviation, before rescaling.", above=0)
+    initial_std: float | None = setting(
+        None,
+        f"A Gaussian's first standard deviation, before rescaling. Left out: {INITIAL_STD}, or the warm start's.",
+        above=0,
+    )
     learn_std: bool = setting(True, "Learn that standard deviation.")
     normalise_observations: bool = setting(True, "Give each Box feature zero mean and unit variance.")
     rescale_actions: bool = setting(True, "Map the policy's [-1, 1] onto each finite action range.")

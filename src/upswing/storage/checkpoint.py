@@ -34,6 +34,8 @@ class RunState(NamedTuple):
     reached_target: bool = False
     snapshots: Any = None
     """In self-play, the past policies."""
+    warnings: tuple[str, ...] = ()
+    """What has gone wrong so far without stopping the run, such as an absurd reading."""
 
 
 class Checkpoint(NamedTuple):
@@ -57,7 +59,7 @@ class Checkpoint(NamedTuple):
             ) from error
         collector = CollectorState(trees.pop("collector"), self.header["saved_envs"])
         counters = {name: self.header[name] for name in ("step", "iteration", "reached_target")}
-        return RunState(collector=collector, **trees, **counters)
+        return RunState(collector=collector, **trees, **counters, warnings=tuple(self.header.get("warnings", ())))
 
 
 def write_checkpoint(path: Path, state: RunState, seed: int, clock: Clock) -> None:
@@ -69,6 +71,7 @@ def write_checkpoint(path: Path, state: RunState, seed: int, clock: Clock) -> No
         "seconds": clock.split(),
         "cpu_seconds": clock.cpu_seconds,
         "saved_envs": state.collector.saved_envs,
+        "warnings": state.warnings,
     }
     tensors = {key: array for name, tree in _trees(state).items() for key, array in name_arrays(tree, name).items()}
     write_tensors(path, "checkpoint", FORMAT_VERSION, header, tensors)

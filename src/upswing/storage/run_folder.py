@@ -78,6 +78,11 @@ def refuse_existing(folder: Path) -> None:
         )
 
 
+def own_files(folder: Path) -> list[Path]:
+    """The files of the run that is in `folder`, in the order in which they can safely be removed."""
+    return [folder / name for name in FILES if (folder / name).exists()]
+
+
 def clear(folder: Path, keep_config: bool = False) -> None:
     """Remove a run's own files, and nothing else."""
     with writing(folder):

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-from upswing.core.child import available_cores
 from upswing.core.errors import SettingError, import_extra
+from upswing.core.machine import available_cores
 from upswing.settings.fields import Setting
 from upswing.storage import run_folder
 from upswing.studies.recipe import Recipe

@@ -16,7 +16,7 @@ from upswing.core import references
 from upswing.core.errors import SettingError, nearest
 from upswing.settings.algorithms import DEFAULT_ALGORITHM
 from upswing.settings.fields import settings_of
-from upswing.settings.run import RANDOM_OPPONENT, EnvSettings, NetworkSettings, RunSettings
+from upswing.settings.run import INITIAL_STD, RANDOM_OPPONENT, EnvSettings, NetworkSettings, RunSettings
 from upswing.storage.config_file import read_config, storable
 
 # What other libraries call our settings. These only steer the suggestion in an error.
@@ -99,6 +99,10 @@ def resolve_config(given: dict[str, Any], file: str | os.PathLike[str] | None = 
         values = preset_for(env, algo) | values
     values = algorithm_type.network_defaults | values
     run, env_settings, network, algorithm = (build(group, values) for group in groups)
+    if not run.warm_start:
+        network = dataclasses.replace(network, initial_std=network.initial_std or INITIAL_STD)
+    elif "initial_std" not in chosen:
+        network = dataclasses.replace(network, initial_std=None)
     algorithm.validate()
     if run.eval_every is None:
         run = dataclasses.replace(run, eval_every=max(run.steps // 10, 10_000))

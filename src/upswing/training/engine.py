@@ -83,7 +83,7 @@ class Engine:
         agent = Agent.create(policy, layouts.observation.without(layouts.policy), algorithm.critic_design, builder)
         rewards = RewardScaler.empty(lanes)
         if config.run.warm_start and not resuming:
-            agent, moments = warm_start(agent, config.run.warm_start)
+            agent, moments = warm_start(agent, config.run.warm_start, config.network.initial_std)
             rewards = rewards._replace(moments=moments or rewards.moments)
         novelty = None if algorithm.novelty_weight is None else Novelty.create(policy.encoder, lanes, builder)
         return Learner(algorithm, layouts, LearnerState(agent, None, rewards, novelty), self.clock)
@@ -150,10 +150,13 @@ class Engine:
         finished, running = follow_episodes(state.episodes, collected.rollout)
         row = {"step": float(step), **episode_columns(finished)}
         row |= self.learner.read_metrics(learned[1], self.progress(state), step) | self.time_columns() | collected.info
-        return RunState(learned[0], collected.state, running, step, state.iteration + 1), row
+        warnings = self.learner.warnings(learned, state.step, self.config.algorithm.num_envs)
+        warnings = state.warnings + collected.warnings + warnings
+        return RunState(learned[0], collected.state, running, step, state.iteration + 1, warnings=warnings), row
 
     def time_columns(self) -> dict[str, float]:
-        return {"seconds": self.clock.split()["total"], "cpu_seconds": self.clock.cpu_seconds}
+        split = self.clock.split()
+        return {"seconds": split["total"], "cpu_seconds": self.clock.cpu_seconds, "compile_seconds": split["compiling"]}
 
     def evaluate(self, policy: Any) -> Evaluation:
         """Always the same episodes, so that two policies are compared on equal terms."""
@@ -162,6 +165,10 @@ class Engine:
     def score(self, policy: Any) -> Evaluation | None:
         episodes = self.config.run.score_episodes
         return self._scorer.score(policy, episodes, stream_key(self.seed, Stream.SCORE)) if episodes else None
+
+    def play(self, policy: Any, episodes: int, stream: Stream, sample: bool = False) -> Evaluation:
+        """Whole episodes on the evaluation's env. One stream always gives the same episodes."""
+        return self._scorer.score(policy, episodes, stream_key(self.seed, stream), sample)
 
     def _check(self, source: Source) -> float:
         """Tracing checks a compiled env, and a host env is stepped a few times. Gives the time of a step."""

@@ -38,7 +38,7 @@ def evaluate(
     *,
     seed: int = 0,
     sample: bool = False,
-    max_steps: int = RunSettings.eval_max_steps,
+    max_steps: int | None = None,
     allow_code: bool = False,
     **env_settings: Any,
 ) -> Evaluation:
@@ -53,9 +53,9 @@ def evaluate(
     with persistent_cache(), contextlib.ExitStack() as resources:
         policy, source = open_pair(policy, env, env_settings, allow_code)
         resources.callback(source.close)
-        scorer = Scorer(source, policy, max_steps, Clock(), sample, load_opponent(source, allow_code))
+        scorer = Scorer(source, policy, max_steps, Clock(), load_opponent(source, allow_code))
         resources.callback(scorer.close)
-        return scorer.score(policy, episodes, stream_key(seed, Stream.SCORE))
+        return scorer.score(policy, episodes, stream_key(seed, Stream.SCORE), sample)
 
 
 def check(env: Any, steps: int = 5000, **env_settings: Any) -> CheckReport:

@@ -128,6 +128,10 @@ class Learner:
         ]
         return metrics | {name: values[name] for name in logged if name not in metrics}
 
+    def warnings(self, learned: Any, first_step: int, envs: int) -> tuple[str, ...]:
+        """What was amiss in the rollout of `envs` envs, which began after `first_step` steps."""
+        return ()
+
     def _call(self, program: Program, *arguments: Any) -> Any:
         try:
             return program(*arguments)

@@ -92,6 +92,8 @@ class Loop:
             row["eval_return"] = self.engine.evaluate(policy).mean_return
             self._keep_if_best(row["eval_return"], policy, state.step)
         self.table.append(row)
+        for warning in state.warnings[len(self.state.warnings) :]:
+            _log.warning(f"{self.title}: {warning}")
         if self.recorder:
             self.recorder.metrics.write_last_row()
             if state.snapshots is not self.state.snapshots:

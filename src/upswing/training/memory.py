@@ -2,9 +2,8 @@
 
 import itertools
 
-import psutil
-
 from upswing.core.errors import SettingError
+from upswing.core.machine import available_memory
 from upswing.envs.layouts import Layouts
 from upswing.envs.source import Source
 from upswing.networks.encoder import encoded_size, sort_leaves
@@ -44,7 +43,7 @@ def refuse_oversized(config: Config, source: Source, copies: int = 1) -> None:
     else:
         each = [estimate_bytes(config, source.layouts)]
     rollout, networks, buffer = (copies * sum(part) for part in zip(*each, strict=True))
-    algorithm, available, needed = config.algorithm, psutil.virtual_memory().available, rollout + networks + buffer
+    algorithm, available, needed = config.algorithm, available_memory(), rollout + networks + buffer
     if needed > available or algorithm.num_envs * algorithm.rollout_steps > _MOST_SAMPLES:
         what = "This run" if copies == 1 else f"Running {copies} seeds at once"
         shape = "num_envs, rollout_steps or update_ratio" if buffer else "num_envs or rollout_steps"

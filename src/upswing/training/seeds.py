@@ -10,8 +10,8 @@ from typing import Any
 import jax
 
 from upswing.core import references
-from upswing.core.child import available_cores
 from upswing.core.errors import SettingError
+from upswing.core.machine import available_cores
 from upswing.settings.fields import Setting
 from upswing.storage import run_folder
 from upswing.storage.config_file import write_config

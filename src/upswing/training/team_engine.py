@@ -59,7 +59,7 @@ class TeamEngine(Engine):
         key = self.key(Stream.COLLECT, state)
         collected = self.collector.collect(policies, state.collector, key, state.step, self.correlation(state))
         step = state.step + self.config.algorithm.num_envs * self.config.algorithm.rollout_steps
-        learners, running, finished = {}, {}, []
+        learners, running, finished, warnings = {}, {}, [], state.warnings + collected.warnings
         columns: dict[str, float] = {}
         for index, (name, learner) in enumerate(self.learners.items()):
             rollout, key = collected.rollout[name], child_key(self.key(Stream.LEARN, state), index)
@@ -69,12 +69,13 @@ class TeamEngine(Engine):
             if not rollout.valid.any():
                 learners[name] = state.learner[name]
                 continue
-            learners[name], metrics = learner.learn(state.learner[name], rollout, progress, key)
+            learners[name], metrics = learned = learner.learn(state.learner[name], rollout, progress, key)
+            warnings += learner.warnings(learned, state.step, self.config.algorithm.num_envs)
             own = episode_columns(ended) | learner.read_metrics(metrics, progress, step)
             columns |= own if len(self.learners) == 1 else {f"{column}/{name}": value for column, value in own.items()}
         row = {"step": float(step), **episode_columns(Episodes(*map(np.concatenate, zip(*finished, strict=True))))}
         row |= columns | self.time_columns() | collected.info
-        return RunState(learners, collected.state, running, step, state.iteration + 1, snapshots=snapshots), row
+        return RunState(learners, collected.state, running, step, state.iteration + 1, False, snapshots, warnings), row
 
     def _policies(self, state: RunState) -> Policies:
         return {name: state.learner[name].agent.policy for name in self.learners}

@@ -15,7 +15,7 @@ from upswing.storage.run_folder import CHECKPOINT
 from upswing.storage.tensors import fill_arrays, read_tensors
 
 
-def warm_start(agent: Agent, source: str) -> tuple[Agent, Any]:
+def warm_start(agent: Agent, source: str, initial_std: float | None) -> tuple[Agent, Any]:
     """The agent with the source's policy and, where that fits, its critic. Also the reward moments that go with it."""
     path = policy_path(source)
     header, tensors = read_tensors(path, "policy", FORMAT_VERSION)
