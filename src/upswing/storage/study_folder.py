@@ -46,6 +46,7 @@ class Group:
             return [file.name]
         # An identity names files by content, and an env that comes vectorised sets the rollout's shape.
         compared = stored.keys() - {*PATH_SETTINGS, "frame_stack", "num_envs", "rollout_steps"}
+        stored = in_present_terms(stored, self.identity)
         return sorted(name for name in compared & self.identity.keys() if stored[name] != self.identity[name])
 
 
@@ -65,6 +66,19 @@ class Index:
         if not all(re.fullmatch(r"[\w-][\w.-]*/[\w-][\w.-]*", group.folder) for group in groups):
             raise StorageError(f"{root / INDEX} names a folder outside the study. Put it back as upswing wrote it.")
         return cls(stored["title"], AnalysisSettings(**stored["analysis"]), groups)
+
+
+def in_present_terms(stored: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:
+    """Settings from upswing 0.1, with `present`'s value wherever that asks for the same run in other words."""
+    if "deliver" in stored:
+        return stored
+    # 0.1 always delivered the last policy, had to state a cap, and ignored initial_std in a warm start.
+    synonyms = {"deliver": "last"}
+    if stored.get("eval_max_steps") == 10_000:
+        synonyms["eval_max_steps"] = "none"
+    if stored.get("warm_start", "none") != "none":
+        synonyms["initial_std"] = "none"
+    return stored | {name: value for name, value in synonyms.items() if present.get(name) == value}
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

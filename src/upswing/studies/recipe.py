@@ -18,6 +18,7 @@ from upswing.settings.run import CODE_SETTINGS, PATH_SETTINGS, RANDOM_OPPONENT, 
 from upswing.storage import run_folder
 from upswing.storage.config_file import write_config
 from upswing.storage.policy_file import policy_path
+from upswing.storage.study_folder import in_present_terms
 from upswing.training.config import Config
 
 _MOST_BYTES = 200 * 10**6
@@ -82,6 +83,7 @@ class Recipe:
 
     def differences(self, earlier: dict[str, Any]) -> list[str]:
         """A setting that an earlier release did not have is a difference only if the user now gives it."""
+        earlier = in_present_terms(earlier, self.identity)
         names = earlier.keys() | (self.identity.keys() & {"code", *self.config.given})
         return sorted(name for name in names if earlier.get(name) != self.identity.get(name))
 
