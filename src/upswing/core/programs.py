@@ -3,7 +3,10 @@
 import contextlib
 import logging
 import os
+import re
+import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,6 +14,8 @@ import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
 from upswing.core.clock import Clock
+from upswing.core.errors import SettingError
+from upswing.core.machine import available_memory
 
 _CPU_OPTIONS = {
     # XLA keeps to 256-bit vectors unless told that wider ones are welcome.
@@ -18,6 +23,7 @@ _CPU_OPTIONS = {
     # Our operations are too small to share among threads, and reusing buffers keeps them in the cache.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
+_UNREADABLE_ENTRY = r"Error reading persistent compilation cache entry for '([\w.-]+)'"
 
 
 def as_key(data: Any) -> jax.Array:
@@ -48,10 +54,23 @@ class Program:
 
     def __call__(self, *arguments: Any) -> Any:
         if self._compiled is None:
-            options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
+            on_cpu = jax.default_backend() == "cpu"
             with self.clock.measure("compiling"):
-                self._compiled = self.jitted.lower(*self.static, *arguments).compile(options)
+                compiled = self.jitted.lower(*self.static, *arguments).compile(_CPU_OPTIONS if on_cpu else None)
+            if on_cpu:
+                _refuse_oversized(compiled.memory_analysis())
+            self._compiled = compiled
         return self._compiled(*arguments)
+
+
+def _refuse_oversized(sizes: Any) -> None:
+    """XLA knows what a user's own network, loss or env needs. The system would kill the process with no message."""
+    needed, free = sizes.temp_size_in_bytes + sizes.output_size_in_bytes, available_memory()
+    if needed > free:
+        raise SettingError(
+            f"A compiled step of this run needs {needed / 1e9:,.1f} GB of memory and {free / 1e9:,.1f} GB is free. "
+            "Lower num_envs or rollout_steps, or use a smaller network."
+        )
 
 
 @contextlib.contextmanager
@@ -73,9 +92,33 @@ def persistent_cache(enabled: bool = True) -> Iterator[None]:
     before = {name: jax.config.values[name] for name in wanted}
     _configure(wanted)
     try:
-        yield
+        with _replacing_unreadable_entries(folder):
+            yield
     finally:
         _configure(before)
+
+
+@contextlib.contextmanager
+def _replacing_unreadable_entries(folder: Path) -> Iterator[None]:
+    """A kill or a full disk can tear an entry, and JAX never writes over one.
+
+    It warns, compiles the program, and stores it if the entry has gone by then. The warning names only the function,
+    so that function's other entries go too.
+    """
+    show = warnings.showwarning
+
+    def remove_or_show(message: Warning | str, *place: Any, **more: Any) -> None:
+        if found := re.match(_UNREADABLE_ENTRY, str(message)):
+            with contextlib.suppress(OSError):
+                for entry in folder.glob(f"{found[1]}-*"):
+                    entry.unlink(missing_ok=True)
+        else:
+            show(message, *place, **more)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", _UNREADABLE_ENTRY)
+        warnings.showwarning = remove_or_show
+        yield
 
 
 def _configure(values: dict[str, Any]) -> None:
