@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from upswing.core.errors import SettingError, import_extra
 from upswing.storage.files import replacing
@@ -25,6 +25,7 @@ def check_video_path(path: Path) -> None:
 
 
 def write_video(path: Path, frames: Iterator[np.ndarray], rate: float) -> None:
+    frames = _of_one_size(frames)
     with replacing(path) as partial:
         if path.suffix.lower() == ".mp4":
             imageio = import_extra("imageio.v2", "video", "An .mp4")
@@ -41,3 +42,12 @@ def write_video(path: Path, frames: Iterator[np.ndarray], rate: float) -> None:
         next(images).save(
             partial, save_all=True, append_images=images, duration=10 * round(100 * stride / rate), loop=0
         )
+
+
+def _of_one_size(frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """A video has the size of its first frame. Another is scaled to fit that, whole and in proportion, on black."""
+    size = None
+    for frame in frames:
+        own = frame.shape[1], frame.shape[0]
+        size = size or own
+        yield frame if own == size else np.asarray(ImageOps.pad(Image.fromarray(frame), size, Image.Resampling.BOX))
