@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import operator
 import os
 import types
@@ -11,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, Literal, get_args, get_origin
 
 from upswing.core.errors import SettingError, nearest
+from upswing.settings import literals
 from upswing.settings.schedule import Schedule
 
 Code = str | Callable[..., Any]
@@ -67,7 +67,7 @@ class Setting:
             parsed = _convert(self.kind, value)
             self._check_range(*(parsed if isinstance(parsed, tuple) else (parsed,)))
         except ValueError as error:
-            raise SettingError(f"{self.name} cannot be {value!r:.80}: {error}") from None
+            raise SettingError(f"{self.name} cannot be {literals.as_typed(value)!r:.80}: {error}") from None
         return parsed
 
     def _check_range(self, *numbers: Any) -> None:
@@ -103,17 +103,23 @@ def _convert(kind: Any, value: Any) -> Any:
         value = os.fspath(value)
     if kind in (int, float) and isinstance(value, bool):
         raise ValueError("it must be a number")
+    if kind is float and _is_text_with(value, ","):
+        raise ValueError("a number takes a decimal point, and no comma")
+    if kind is int:
+        literals.refuse_grouped(value)
     if kind is int and _is_text_with(str(value).lower(), "e"):
         value = _convert(float, value)
     if get_origin(kind) is tuple:
         items = [value] if isinstance(value, str | int | float) else _convert(list, value)
+        for item in items:
+            literals.refuse_grouped_list(str(item))
         parts = [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
         parts = [part.strip() if isinstance(part, str) else part for part in parts]
         return tuple(_convert(get_args(kind)[0], part) for part in parts if part != "")
     if get_origin(kind) is dict and isinstance(value, str | list):
-        value = _parse_pairs([value] if isinstance(value, str) else value)
+        value = literals.parse_pairs([value] if isinstance(value, str) else value)
     try:
-        return _validator(kind)(value)
+        return _validator(kind)(literals.with_plain_floats(value))
     except pydantic.ValidationError as error:
         raise ValueError(error.errors()[0]["msg"].replace("Input should", "it must")) from None
 
@@ -124,28 +130,3 @@ def _validator(kind: Any) -> Callable[[Any], Any]:
 
     config = pydantic.ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
     return pydantic.TypeAdapter(kind, config=config).validate_python
-
-
-def _parse_pairs(items: list[Any]) -> dict[str, Any]:
-    """A table from JSON objects and `name=value` items. A value that is not a literal is text."""
-    table: dict[str, Any] = {}
-    for item in map(str, items):
-        if item.lstrip().startswith("{"):
-            table |= json.loads(item)
-            continue
-        name, equals, text = item.partition("=")
-        if not equals or not name.strip().isidentifier():
-            raise ValueError("write name=value, or a JSON object")
-        table[name.strip()] = _literal(text)
-    return table
-
-
-def _literal(text: str) -> Any:
-    import ast
-
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text)
-        except (ValueError, SyntaxError):
-            continue
-    return text

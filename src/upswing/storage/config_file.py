@@ -1,7 +1,7 @@
 """Settings as a TOML file."""
 
-import ast
 import contextlib
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import tomli_w
 
 from upswing.core import references
 from upswing.core.errors import SettingError
+from upswing.settings.literals import python_literal, toml_float
 from upswing.settings.run import RANDOM_OPPONENT
 from upswing.settings.schedule import Schedule
 from upswing.storage.files import check_version, write_atomically
@@ -24,15 +25,18 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        table = tomllib.loads(text, parse_float=toml_float)
     except OSError as error:
         raise SettingError(f"Cannot read the file {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise SettingError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
+        lines = [text.split("\n")[int(number) - 1].strip() for number in re.findall(r"at line (\d+)", str(error))]
         raise SettingError(
-            f"{path} is not valid TOML: {error}. Write one name = value per line, with text in straight quotes "
-            "(single ones around a path with backslashes), a decimal point in numbers, and true or false."
+            f"{path} is not valid TOML: {error}{''.join(f', in {line!r:.80}' for line in lines)}. Write one "
+            "name = value per line, with text in straight quotes (single ones around a path with backslashes), "
+            "true or false, and numbers with a decimal point and no thousands separator but _."
         ) from error
     check_version(path, table.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
     return table
@@ -69,11 +73,12 @@ def storable(value: Any) -> Any:
 
 
 def _storable_table(table: dict[str, Any]) -> Any:
-    """A TOML table if that gives back the same values, and else Python literals, which keep None and tuples."""
+    """A TOML table if that gives back the same values, and else Python literals, which keep None, NaN and tuples."""
     with contextlib.suppress(TypeError, ValueError):
         if tomllib.loads(tomli_w.dumps(table)) == table:
             return table
     with contextlib.suppress(SyntaxError, ValueError):
-        if ast.literal_eval(repr(table)) == table:
+        # NaN equals nothing, so the texts are compared.
+        if repr(python_literal(repr(table))) == repr(table):
             return [f"{name}={value!r}" for name, value in table.items()]
     return references.name_of(table)
