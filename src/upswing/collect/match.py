@@ -21,12 +21,14 @@ class Played(NamedTuple):
     total: float
     length: int
     capped: bool
+    terminated: bool
     agents: dict[str, float]
     """With several agents, the return of each that the policy played. `total` is their mean."""
 
     @classmethod
-    def each(cls, totals: np.ndarray, lengths: np.ndarray, capped: np.ndarray) -> list["Played"]:
-        return [cls(*row, {}) for row in zip(totals.tolist(), lengths.tolist(), capped.tolist(), strict=True)]
+    def each(cls, *columns: np.ndarray) -> list["Played"]:
+        """From an array for each field, for envs of one agent."""
+        return [cls._make((*row, {})) for row in zip(*(column.tolist() for column in columns), strict=True)]
 
 
 def in_episode(step: int) -> str:
@@ -45,6 +47,7 @@ class Match:
         check_values(layout, None, observation)
         player.take(policy, player.recall.begin(observation))
         returns, lengths, active = np.zeros(len(seeds)), np.zeros(len(seeds), int), np.arange(len(seeds)) < wanted
+        terminated = np.zeros(len(seeds), bool)
         yield
         for time in range(cap):
             actions = player.act(np.array([seeds[0], time], np.uint32))
@@ -54,11 +57,12 @@ class Match:
             player.see(moved.observation, moved.restarts)
             returns += np.where(active, moved.reward, 0)
             lengths += active
+            terminated |= active & moved.terminated
             active = active & ~(moved.terminated | moved.truncated)
             yield
             if not active.any():
                 break
-        self.played = Played.each(returns, lengths, active)
+        self.played = Played.each(returns, lengths, active, terminated)
 
 
 class TeamMatch:
@@ -83,6 +87,7 @@ class TeamMatch:
         # Each agent's return, and the number of steps in which it acted.
         totals = {name: np.zeros((2, envs, len(group.agents))) for name, group in self.roster.learners.items()}
         lengths, active = np.zeros(envs, int), np.arange(envs) < wanted
+        terminated = np.zeros(envs, bool)
         yield
         for time in range(cap):
             actions = {
@@ -96,6 +101,9 @@ class TeamMatch:
             for name, total in totals.items():
                 total += np.reshape([moved[name].reward, moved[name].valid], total.shape)
             lengths += active
+            # An episode terminated if none of its last agents was merely cut short.
+            cut = [(one.truncated & ~one.terminated).reshape(envs, -1).any(axis=1) for one in moved.values()]
+            terminated |= active & over & ~np.any(cut, axis=0)
             active = active & ~over
             yield
             if not active.any():
@@ -106,7 +114,7 @@ class TeamMatch:
             rows = [row for name, total in totals.items() for row in zip(seats[name], *total[:, env], strict=True)]
             agents = {str(agent): float(earned) for agent, earned, acted in rows if acted}
             mean = sum(agents.values()) / max(len(agents), 1)
-            self.played.append(Played(mean, int(lengths[env]), bool(active[env]), agents))
+            self.played.append(Played(mean, int(lengths[env]), bool(active[env]), bool(terminated[env]), agents))
 
     def _policies(self, policy: Policy | Team) -> dict[str, Policy | None]:
         if self.roster.two_sided:

@@ -1,8 +1,10 @@
 """Whole episodes for evaluation. Every episode that starts is played to its end, so short ones are not favoured."""
 
 import functools
+import itertools
 import logging
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +24,8 @@ from upswing.envs.source import Source
 from upswing.networks.policy import Policy
 
 _LANES = 10
+# With no limit given, an episode that outlasts the long cap counts as endless. All are then cut at the short one.
+_SHORT_CAP, _LONG_CAP = 10_000, 200_000
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Evaluation:
     returns: list[float]
     lengths: list[int]
     capped: int
-    """How many episodes were cut because they did not end."""
+    """How many episodes were cut because they did not end. They are the longest."""
     agent_returns: dict[str, float] = field(default_factory=dict)
     """With several agents, each one's mean return. An episode's entry in `returns` is the mean over its agents."""
     terminated: float = 0.0
@@ -37,10 +41,10 @@ class Evaluation:
 
     @classmethod
     def of(cls, episodes: list[Played]) -> "Evaluation":
-        returns, lengths, capped, agents = zip(*episodes, strict=True)
+        returns, lengths, capped, terminated, agents = zip(*episodes, strict=True)
         names = dict.fromkeys(name for episode in agents for name in episode)
         means = {name: float(np.mean([episode[name] for episode in agents if name in episode])) for name in names}
-        return cls(list(returns), list(lengths), sum(capped), means)
+        return cls(list(returns), list(lengths), sum(capped), means, sum(terminated) / len(episodes))
 
     @property
     def mean_return(self) -> float:
@@ -54,7 +58,9 @@ class Evaluation:
     def __str__(self) -> str:
         error = "" if self.standard_error is None else f" ± {self.standard_error:.3g} (standard error)"
         agents = "".join(f"\n  {name}: {value:.6g}" for name, value in self.agent_returns.items())
-        return f"{self.mean_return:.6g}{error} over {len(self.returns)} episodes{agents}"
+        ended = f", {100 * self.terminated:.3g}% terminated" if self.terminated else ""
+        cut = f", {self.capped} cut at {max(self.lengths):,} steps" if self.capped else ""
+        return f"{self.mean_return:.6g}{error} over {len(self.returns)} episodes{ended}{cut}{agents}"
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -71,18 +77,20 @@ def _play_compiled(env: CompiledEnv, sample: bool, policy: Policy, seeds: Any, c
             action, memory = policy.decide(policy.encoder.centred(view), action_key if sample else None)
             state, outcome = env.step(step_key, state, {name: array[0] for name, array in action.items()})
             view = policy.recall.follow(view, as_batch(state), memory)
-            return state, view, total + outcome.reward, outcome.terminated | outcome.truncated, outcome.reward
+            return state, view, total + outcome.reward, outcome.terminated, outcome.truncated, outcome.reward
 
         def goes_on(loop: Any) -> Any:
             """An episode also stops at a value that is not finite or an empty mask, which the caller then finds."""
-            state, _, _, done, reward = loop
+            state, _, _, terminated, truncated, reward = loop
             finite = jnp.stack([jnp.isfinite(array).all() for array in (reward, *state.observation.values())])
-            return ~done & (state.elapsed < cap) & finite.all() & jnp.any(state.observation.get(MASK, True))
+            can_act = finite.all() & jnp.any(state.observation.get(MASK, True))
+            return ~(terminated | truncated) & (state.elapsed < cap) & can_act
 
         state = env.reset(jax.random.fold_in(key, 0))
-        start = state, policy.recall.begin(as_batch(state)), jnp.float32(0), jnp.bool(False), jnp.float32(0)
-        state, _, total, done, reward = jax.lax.while_loop(goes_on, advance, start)
-        return (total, state.elapsed, ~done), reward, state.observation
+        zero, false = jnp.float32(0), jnp.bool(False)
+        start = state, policy.recall.begin(as_batch(state)), zero, false, false, zero
+        state, _, total, terminated, truncated, reward = jax.lax.while_loop(goes_on, advance, start)
+        return (total, state.elapsed, ~(terminated | truncated), terminated), reward, state.observation
 
     return jax.vmap(episode)(seeds)
 
@@ -91,7 +99,8 @@ class Scorer:
     """Plays episodes on envs of its own, which it makes when first asked."""
 
     def __init__(self, source: Source, like: Any, max_steps: int | None, clock: Clock, opponent: Any = None) -> None:
-        self.source, self.clock, self.cap = source, clock, source.time_limit or max_steps or 10_000
+        self.source, self.clock, self.cap = source, clock, source.time_limit or max_steps
+        self._caps: dict[int, int] = {}
         self._pool: Any = None
         self._warned = False
         if source.kind == "compiled":
@@ -103,16 +112,16 @@ class Scorer:
         with self.clock.measure("evaluating"), blaming(self.source.name, "in an evaluation"):
             if self.source.kind != "compiled" and self._pool is None:
                 self._pool = self.source.open_pool(min(episodes, _LANES))
-            lanes = self._pool.lanes if self._pool else _LANES
-            seeds = episode_seeds(self.source, key, episodes + lanes)
-            play = self._host_round if self._pool else self._compiled_round
-            rounds = [play(policy, seeds[i : i + lanes], episodes - i, sample) for i in range(0, episodes, lanes)]
-        result = Evaluation.of([episode for played in rounds for episode in played][:episodes])
+            seeds = episode_seeds(self.source, key, episodes)
+            play = functools.partial(self._play, policy, sample)
+            result = Evaluation.of(list(play(seeds, self.cap)) if self.cap else self._play_unlimited(play, seeds))
         if result.capped and not self._warned:
             self._warned = True
+            further = "" if self.cap else f", since not all of them end within {_LONG_CAP:,}"
             logging.getLogger("upswing").warning(
-                f"{result.capped} of {episodes} evaluation episodes had not ended after {self.cap} steps and were cut "
-                "there. Set max_episode_steps to give the env a time limit, or eval_max_steps to move this cap."
+                f"{result.capped} of {episodes} evaluation episodes had not ended after {max(result.lengths):,} steps "
+                f"and were cut there{further}. Set max_episode_steps to give the env a time limit, or eval_max_steps "
+                "to move this cap."
             )
         return result
 
@@ -120,20 +129,48 @@ class Scorer:
         if self._pool:
             self._pool.close()
 
-    def _compiled_round(self, policy: Policy, seeds: list[int], wanted: int, sample: bool) -> list[Played]:
+    def _play_unlimited(self, play: Callable[[list[int], int], Iterator[Played]], seeds: list[int]) -> list[Played]:
+        """Whole episodes, if they all end. One alone finds out whether a long one does, once for these seeds."""
+        if seeds[0] not in self._caps:
+            played = list(_while_whole(play(seeds, _SHORT_CAP)))
+            if len(played) == len(seeds):
+                return played
+            ends = not next(play([seeds[len(played)]], _LONG_CAP)).capped
+            self._caps[seeds[0]] = _LONG_CAP if ends else _SHORT_CAP
+        if self._caps[seeds[0]] == _LONG_CAP:
+            played = list(_while_whole(play(seeds, _LONG_CAP)))
+            if len(played) == len(seeds):
+                return played
+            self._caps[seeds[0]] = _SHORT_CAP
+        return list(play(seeds, _SHORT_CAP))
+
+    def _play(self, policy: Any, sample: bool, seeds: list[int], cap: int) -> Iterator[Played]:
+        """An episode for each seed, in rounds of as many as there are envs."""
+        lanes = self._pool.lanes if self._pool else _LANES
+        play_round = self._host_round if self._pool else self._compiled_round
+        for first in range(0, len(seeds), lanes):
+            wanted = seeds[first : first + lanes]
+            padded = wanted + wanted[-1:] * (lanes - len(wanted))
+            yield from play_round(policy, padded, len(wanted), sample, cap)[: len(wanted)]
+
+    def _compiled_round(self, policy: Policy, seeds: list[int], wanted: int, sample: bool, cap: int) -> list[Played]:
         program = self._programs[sample]
-        played, reward, last = jax.device_get(program(policy, np.array(seeds, np.uint32), np.int32(self.cap)))
-        _, lengths, unfinished = played
+        played, reward, last = jax.device_get(program(policy, np.array(seeds, np.uint32), np.int32(cap)))
+        _, lengths, unfinished, _ = played
         if fault := find_fault(self.source.layouts.observation, reward, last):
             raise Fault(fault[1]).at(self.source.name, in_episode(lengths[fault[0]]))
-        for length in lengths[unfinished & (lengths < self.cap)]:
+        for length in lengths[unfinished & (lengths < cap)]:
             raise Fault(NO_LEGAL_ACTION).at(self.source.name, in_episode(length))
         return Played.each(*played)
 
-    def _host_round(self, policy: Any, seeds: list[int], wanted: int, sample: bool) -> list[Played]:
-        for _ in self._matches[sample].steps(self._pool, policy, seeds, wanted, self.cap):
+    def _host_round(self, policy: Any, seeds: list[int], wanted: int, sample: bool, cap: int) -> list[Played]:
+        for _ in self._matches[sample].steps(self._pool, policy, seeds, wanted, cap):
             pass
         return self._matches[sample].played
+
+
+def _while_whole(episodes: Iterator[Played]) -> Iterator[Played]:
+    return itertools.takewhile(lambda episode: not episode.capped, episodes)
 
 
 def episode_seeds(source: Source, key: np.ndarray, count: int) -> list[int]:

@@ -45,8 +45,9 @@ def evaluate(
     """Play whole episodes with the deterministic policy, or the stochastic one with `sample`.
 
     `policy` may be a run folder or a policy file in one, and `env` is then the run's own unless given. An id always
-    means the real Gymnasium env. An episode of an env with no time limit is cut after `max_steps`. In a game of two
-    sides, `opponent=` is "random" or a policy's path, and the two change sides after each episode.
+    means the real Gymnasium env. An episode of an env with no time limit is cut after `max_steps`, or without that
+    only if it does not end. In a game of two sides, `opponent=` is "random" or a policy's path, and the two change
+    sides after each episode.
     """
     episodes, seed = as_setting("episodes", episodes, "eval_episodes"), as_setting("seed", seed, "seed")
     max_steps = as_setting("max_steps", max_steps, "eval_max_steps")
