@@ -1,19 +1,36 @@
 """Refusing a run that cannot fit, before anything is allocated."""
 
 import itertools
+import math
+
+import numpy as np
 
 from upswing.core.errors import SettingError
 from upswing.core.machine import available_memory
 from upswing.envs.layouts import Layouts
 from upswing.envs.source import Source
 from upswing.networks.encoder import encoded_size, sort_leaves
+from upswing.networks.layers import Builder, Dense
+from upswing.networks.vision import Eye, Picture
 from upswing.training.config import Config
 
 # Weights, their flat copy, the gradient and Adam's two moments, before and after an update.
 _COPIES_OF_A_PARAMETER = 10
 # Before an update, after it, and twice more while a checkpoint is written.
 _COPIES_OF_A_BUFFER = 4
+# A convolution is a matrix product on the image's patches, and a pass over the whole batch holds them three times.
+_COPIES_OF_A_PATCH = 3
 _MOST_SAMPLES = 2**30
+COMPILER_BYTES = 300 * 10**6
+"""What compiling a run's programs leaves in use, whatever their size."""
+
+
+class _Sketcher(Builder):
+    """Its layers have their shapes, and take no memory."""
+
+    def dense(self, inputs: int, outputs: int, gain: float) -> Dense:
+        zero = np.float32(0)
+        return Dense(np.broadcast_to(zero, (inputs, outputs)), np.broadcast_to(zero, outputs))  # type: ignore[arg-type]
 
 
 def estimate_bytes(config: Config, layouts: Layouts, agents: int = 1) -> tuple[int, int, int]:
@@ -21,16 +38,22 @@ def estimate_bytes(config: Config, layouts: Layouts, agents: int = 1) -> tuple[i
     algorithm, network = config.algorithm, config.network
     widths, frames = network.hidden_sizes, network.frame_stack or 1
     flat, pictures = sort_leaves(layouts.observation, frames, network.convolve)
-    features, pixels = frames * encoded_size(flat), sum(picture.size for picture in pictures)
+    eyes = [Eye.create(picture, _Sketcher(network, None)) for picture in pictures]
+    features = frames * encoded_size(flat) + sum(eye.width for eye in eyes)
+    patches = sum(map(_largest_layer, pictures, eyes))
     actions, design, replay = encoded_size(layouts.action.leaves), algorithm.critic_design, algorithm.replay
-    passes = design.samples if design.action_values else 1
+    passes = max(design.samples, 1) if design.action_values else 1
     critic_widths = widths if design.normalised_sizes is None else design.normalised_sizes
     widest = max((*widths, *critic_widths), default=0)
     # Observations are held raw twice, encoded twice and shuffled once, and a full-batch pass holds its activations.
-    floats = 5 * features + 3 * pixels + 8 * actions + 32 + passes * (features + actions + 2 * widest)
+    floats = 5 * features + 8 * actions + 32 + passes * (features + actions + 2 * widest)
+    floats += _COPIES_OF_A_PATCH * patches + sum(picture.size for picture in pictures)
     samples = agents * (algorithm.num_envs * algorithm.rollout_steps + (replay.drawn if replay else 0))
     layers = [layer for own in (widths, critic_widths) for layer in itertools.pairwise([features, *own, actions])]
-    parameters = sum(a * b for a, b in layers) + 64 * pixels
+    parameters = sum(a * b for a, b in layers)
+    parameters += (1 if design.shared_trunk else 2) * sum(
+        x.weight.size for eye in eyes for x in (*eye.convolutions, eye.projection)
+    )
     raw = frames * sum(leaf.size * leaf.working_dtype.itemsize for leaf in layouts.observation.leaves)
     memory = 4 * (widths[-1] if widths else features) * (network.memory != "none")
     buffer = _COPIES_OF_A_BUFFER * replay.kept * (2 * (raw + memory) + 4 * actions + 8) if replay else 0
@@ -43,7 +66,7 @@ def refuse_oversized(config: Config, source: Source, copies: int = 1) -> None:
     else:
         each = [estimate_bytes(config, source.layouts)]
     rollout, networks, buffer = (copies * sum(part) for part in zip(*each, strict=True))
-    algorithm, available, needed = config.algorithm, available_memory(), rollout + networks + buffer
+    algorithm, available, needed = config.algorithm, available_memory(), rollout + networks + buffer + COMPILER_BYTES
     if needed > available or algorithm.num_envs * algorithm.rollout_steps > _MOST_SAMPLES:
         what = "This run" if copies == 1 else f"Running {copies} seeds at once"
         shape = "num_envs, rollout_steps or update_ratio" if buffer else "num_envs or rollout_steps"
@@ -52,9 +75,18 @@ def refuse_oversized(config: Config, source: Source, copies: int = 1) -> None:
         raise SettingError(
             f"{what} needs about {_gigabytes(needed)} of memory and {_gigabytes(available)} is free: "
             f"{_gigabytes(rollout)} for a rollout of {algorithm.num_envs:,} envs × {algorithm.rollout_steps:,} steps"
-            f"{f', {_gigabytes(buffer)} for the replay buffer' if buffer else ''} "
-            f"and {_gigabytes(networks)} for the networks. Lower {lever}."
+            f"{f', {_gigabytes(buffer)} for the replay buffer' if buffer else ''}, "
+            f"{_gigabytes(networks)} for the networks and {_gigabytes(COMPILER_BYTES)} for compiling. Lower {lever}."
         )
+
+
+def _largest_layer(picture: Picture, eye: Eye) -> int:
+    """The most numbers that go into or come out of one convolution, for one image."""
+    sides, largest = [picture.height, picture.width], 0
+    for layer, (size, stride) in zip(eye.convolutions, eye.windows, strict=True):
+        sides = [(side - size) // stride + 1 for side in sides]
+        largest = max(largest, math.prod(sides) * max(layer.weight.shape))
+    return largest
 
 
 def _gigabytes(count: int) -> str:
