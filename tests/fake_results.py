@@ -8,7 +8,7 @@ from upswing.storage.config_file import write_config
 from upswing.storage.study_folder import Group, Index
 
 
-def write_run(folder, score, **settings):
+def write_run(folder, score, summary=(), **settings):
     """Its training return climbs to `score` in four rows of 100 steps. A score that is text is its error."""
     write_config(folder / "config.toml", {"env": "Pendulum-v1", "algo": "ppo", "seed": 0} | settings)
     if isinstance(score, str):
@@ -16,7 +16,9 @@ def write_run(folder, score, **settings):
     elif score is not None:
         rows = "".join(f"{100 * row},{row},{score * row / 4},20,{3 * row}\n" for row in range(1, 5))
         (folder / "metrics.csv").write_text("step,seconds,episode_return,episodes,cpu_seconds\n" + rows)
-        run_folder.write_summary(folder, {"outcome": "finished", "score": score, "steps": 400, "seconds": {"total": 4}})
+        ending = {"outcome": "finished", "score": score, "returns": [score] * 20, "steps": 400}
+        making = {"seconds": {"total": 4, "compiling": 0}, "versions": {"upswing": "0.1.0"}}
+        run_folder.write_summary(folder, ending | making | dict(summary))
 
 
 def write_study(root, scores, **analysis):

@@ -84,6 +84,23 @@ def test_sentences_say_what_the_data_shows():
     assert "1 run with no score is left out" in sentence([10, 11, 12, np.nan], [1, 2, 3])
 
 
+@pytest.mark.parametrize("shape", [(1, 2, 3), (1, 3, 3), (1, 6, 5), (3, 3, 4)])
+def test_an_interval_excludes_zero_just_where_a_difference_is_shown(shape):
+    rng = np.random.default_rng(0)
+    reports = (summary_of(rng.normal(np.arange(shape[1])[:, None], 1, shape)) for _ in range(100))
+    for one in (one for report in reports for one in compare(report)):
+        side = "higher" if one.difference.low > 0 else "lower" if one.difference.high < 0 else None
+        assert side == (one.verdict if one.verdict in ("higher", "lower") else None)
+
+
+def test_an_interval_is_widened_for_the_comparisons_that_show_nothing():
+    base, gap = np.arange(5.0), np.array([1, 2, 3, 4, 7.0])
+    found = compare(summary_of([[base, base + gap, base + gap[::-1]]]))[0]
+    alone = stats.ttest_1samp(gap, 0)
+    assert alone.pvalue < 0.05 and found.verdict == "no difference shown" and "98.33% interval" in found.sentence
+    assert found.difference[1:] == pytest.approx(alone.confidence_interval(1 - 0.05 / 3))
+
+
 def test_scores_are_normalised_per_env():
     scores = [[[0, 10], [20, 40]], [[-300, -300], [-200, -100]]]
     assert [one.mean.value for one in summary_of(scores).overall()] == pytest.approx([1 / 16, 3 / 4])

@@ -19,6 +19,10 @@ def number(value: float) -> str:
     )
 
 
+def percent(share: float) -> str:
+    return f"{100 * share:.3g}%" if math.isfinite(share) else "–"
+
+
 def interval(estimate: Estimate) -> str:
     return f"{number(estimate.low)} to {number(estimate.high)}" if math.isfinite(estimate.low) else "–"
 
@@ -33,7 +37,8 @@ def as_csv(rows: list[dict[str, Any]]) -> bytes:
 
 def render(template: str, **values: Any) -> bytes:
     pages = jinja2.Environment(loader=jinja2.PackageLoader("upswing.analysis"), autoescape=True, trim_blocks=True)
-    pages.filters |= {"number": number, "interval": interval, "base64": lambda data: base64.b64encode(data).decode()}
+    pages.filters |= {"number": number, "percent": percent, "interval": interval}
+    pages.filters["base64"] = lambda data: base64.b64encode(data).decode()
     return pages.get_template(template).render(**values).encode()
 
 

@@ -30,10 +30,15 @@ class Arm(NamedTuple):
 
 def gather(folders: Sequence[Path]) -> tuple[str, list[Arm], AnalysisSettings]:
     """A title, the arms, and the studies' own analysis settings. Where they give an env two values, the first wins."""
-    found = list(dict.fromkeys(place for folder in folders for place in _search(folder.resolve())))
+    within = {folder: list(_search(folder.resolve())) for folder in folders}
+    found = list(dict.fromkeys(place for places in within.values() for place in places))
     studies = {place: Index.read(place) for place in found if (place / INDEX).exists()}
     if not found:
         raise StorageError(f"There is no run or study in {', '.join(map(str, folders))}.")
+    for folder in folders:
+        if not within[folder]:
+            _log.warning(f"There is no run or study in {folder}: left out.")
+    folders = [folder for folder in folders if within[folder]]
     if len(found) == 1 and studies:
         ((root, index),) = studies.items()
         return index.title, [_arm(root, group) for group in index.groups if group.seeds], index.analysis
@@ -96,20 +101,25 @@ def _short_names(names: set[str]) -> dict[str, str]:
 
 
 def _loose_arms(runs: list[Path]) -> list[Arm]:
-    """Runs whose settings differ only in the seed form a variant, which is named after what sets it apart."""
+    """Runs that differ only in the seed, and not in code or settings, form a variant named after what sets it apart."""
     groups: dict[str, tuple[dict[str, Any], dict[int, Record]]] = {}
     configs = {folder: read_config(folder / run_folder.CONFIG) for folder in runs}
     records = [read_record(folder, stored.get("seed", 0)) for folder, stored in configs.items()]
+    latest_code: dict[str, str | None] = {}
     # Of two runs that repeat each other, a finished one is kept.
     for record in sorted(records, key=lambda record: record.state != "finished"):
         settings = without_incidentals(configs[record.folder])
-        seeds = groups.setdefault(json.dumps(settings, sort_keys=True, default=str), (settings, {}))[1]
+        key = json.dumps(settings, sort_keys=True, default=str)
+        # A run that is under way has not yet said which code it has, and has no score to mix with the others.
+        code = latest_code[key] = record.code or (None if record.state == "finished" else latest_code.get(key))
+        seeds = groups.setdefault(f"{key}{code}", (settings | ({"code": code[:8]} if code else {}), {}))[1]
         if (kept := seeds.setdefault(record.seed, record)) is not record:
             _log.warning(f"{record.folder} repeats the seed and settings of {kept.folder}: left out.")
     envs, algos = (_short_names({settings[name] for settings, _ in groups.values()}) for name in ("env", "algo"))
     arms = []
     for settings, seeds in groups.values():
         rivals = [s for s, _ in groups.values() if (s["env"], s["algo"]) == (settings["env"], settings["algo"])]
-        words = [algos[settings["algo"]], *(f"{name}={settings.get(name)}" for name in differing(rivals))]
+        apart = [name for name, value in settings.items() if any(str(s.get(name)) != str(value) for s in rivals)]
+        words = [algos[settings["algo"]], *(f"{name}={settings[name]}" for name in apart)]
         arms.append(Arm(envs[settings["env"]], " ".join(words), settings, [seeds[seed] for seed in sorted(seeds)]))
     return arms

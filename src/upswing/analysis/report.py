@@ -10,7 +10,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from upswing.analysis import plots, study_plots
+from upswing.analysis import caveats, plots, study_plots
 from upswing.analysis.formatting import as_csv, render
 from upswing.analysis.gather import differing, gather, is_run
 from upswing.analysis.records import SMOOTHED_EPISODES
@@ -33,10 +33,12 @@ _MARK = b'<meta name="generator" content="upswing">'
 class Report:
     page: Path
     findings: list[str]
-    """Whether the data shows each difference or, for a single run, what looks unhealthy."""
+    """Whether the data shows each difference, and then the `caveats`. For a single run, what looks unhealthy."""
     rows: list[dict[str, Any]] = field(default_factory=list, repr=False)
     """The rows of summary.csv."""
     failures: dict[Path, str] = field(default_factory=dict)
+    caveats: list[str] = field(default_factory=list, repr=False)
+    """Each score that is cut, or that mixes runs which were not made alike."""
 
 
 def report(*folders: str | os.PathLike[str], out: str | os.PathLike[str] | None = None, **analysis: Any) -> Report:
@@ -82,6 +84,7 @@ def _write(summary: Summary, out: Path) -> Report:
                 save(f"{name}-scores", study_plots.scores, task),
             ]
     records = [(row.arm, record) for row in summary.rows for record in row.arm.records]
+    warnings = [sentence for row in summary.rows for sentence in caveats.of_row(row)]
     page = render(
         "study.html",
         summary=summary,
@@ -89,6 +92,7 @@ def _write(summary: Summary, out: Path) -> Report:
         comparisons=comparisons,
         figures=figures,
         records=records,
+        caveats=warnings,
         differing=differing,
         most_drawn=_MOST_DRAWN_ENVS,
         smoothed=SMOOTHED_EPISODES,
@@ -97,7 +101,7 @@ def _write(summary: Summary, out: Path) -> Report:
     write_atomically(out / run_folder.REPORT, page)
     write_atomically(out / SUMMARY_TABLE, as_csv(rows))
     failures = {record.folder: record.error for _, record in records if record.state == "failed"}
-    return Report(out / run_folder.REPORT, [one.sentence for one in comparisons], rows, failures)
+    return Report(out / run_folder.REPORT, [one.sentence for one in comparisons] + warnings, rows, failures, warnings)
 
 
 def _table(summary: Summary, comparisons: list[Comparison]) -> list[dict[str, Any]]:
@@ -128,6 +132,8 @@ def _table(summary: Summary, comparisons: list[Comparison]) -> list[dict[str, An
                     "p_value": found.p_value if found else math.nan,
                     "probability_of_improvement": found.improvement.value if found else math.nan,
                     "verdict": found.verdict if found else "",
+                    "capped": row.capped,
+                    "terminated": row.terminated,
                 }
             )
     return rows

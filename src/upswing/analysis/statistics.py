@@ -31,12 +31,15 @@ def mean_of_means(samples: Samples) -> Estimate:
     return _weighted_sum(samples, [1 / len(samples)] * len(samples))[0]
 
 
-def difference(first: Samples, second: Samples, paired: bool = False) -> tuple[Estimate, float]:
-    """The mean over tasks of first − second, and its p-value. For one task it is Welch's or the paired t-test."""
+def difference(first: Samples, second: Samples, paired: bool = False, level: float = LEVEL) -> tuple[Estimate, float]:
+    """The mean over tasks of first − second, and its p-value. For one task it is Welch's or the paired t-test.
+
+    The interval excludes 0 just when the p-value is under `level`.
+    """
     weight = 1 / len(first)
     if paired:
-        return _weighted_sum([a - b for a, b in zip(first, second, strict=True)], [weight] * len(first))
-    return _weighted_sum([*first, *second], [weight] * len(first) + [-weight] * len(second))
+        return _weighted_sum([a - b for a, b in zip(first, second, strict=True)], [weight] * len(first), level)
+    return _weighted_sum([*first, *second], [weight] * len(first) + [-weight] * len(second), level)
 
 
 def least_p_value(runs: int) -> float:
@@ -59,6 +62,11 @@ def holm(p_values: Sequence[float]) -> list[float]:
     order, adjusted = np.argsort(p_values), np.empty(len(p_values))
     adjusted[order] = np.maximum.accumulate(np.sort(p_values) * np.arange(len(order), 0, -1))
     return np.minimum(adjusted, 1).tolist()
+
+
+def holm_level(adjusted: Sequence[float]) -> float:
+    """The level at which Holm's steps stopped. Every finding's own p-value is under it, and no other test's is."""
+    return LEVEL / max(sum(p >= LEVEL for p in adjusted), 1)
 
 
 def interquartile_mean(samples: Samples) -> Estimate:
@@ -98,7 +106,7 @@ def mean_band(curves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return mean, stdtrit(seeds - 1, 1 - LEVEL / 2) * curves.std(axis=0, ddof=1) / math.sqrt(seeds)
 
 
-def _weighted_sum(samples: Samples, weights: list[float]) -> tuple[Estimate, float]:
+def _weighted_sum(samples: Samples, weights: list[float], level: float = LEVEL) -> tuple[Estimate, float]:
     """Σ weight × mean with Satterthwaite's degrees of freedom, and the p-value of its being 0."""
     value = math.fsum(weight * sample.mean() for weight, sample in zip(weights, samples, strict=True))
     sizes = np.array([len(sample) for sample in samples])
@@ -109,7 +117,7 @@ def _weighted_sum(samples: Samples, weights: list[float]) -> tuple[Estimate, flo
         return Estimate(exact, exact, exact), float(exact == 0)
     parts = np.square(weights) * [sample.var(ddof=1) for sample in samples] / sizes
     freedom, error = 1 / (np.square(parts / parts.sum()) / (sizes - 1)).sum(), math.sqrt(parts.sum())
-    half = float(stdtrit(freedom, 1 - LEVEL / 2)) * error
+    half = float(stdtrit(freedom, 1 - level / 2)) * error
     return Estimate(value, value - half, value + half), float(2 * stdtr(freedom, -abs(value) / error))
 
 

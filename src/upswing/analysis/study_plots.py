@@ -15,7 +15,7 @@ from upswing.analysis.summary import Overall, Row, Summary, Task
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _DASHES = ("-", "--", ":", "-.")
 _MOST_CURVES, _MOST_ROWS, _POINTS, _LONGEST_LABEL = 12, 60, 100, 44
-_TIME_AXES = {"wall": (1, "seconds, with compiling"), "cpu": (4, "CPU seconds, with compiling")}
+_TIME_AXES = {"wall": (5, "seconds, without compiling"), "cpu": (6, "CPU seconds, without compiling")}
 _WIDTH, _INCHES_PER_LETTER = 4.6, 0.066
 
 
@@ -50,7 +50,7 @@ def curves(summary: Summary, task: Task, against_time: bool) -> Figure:
 
 def scores(summary: Summary, task: Task) -> Figure:
     rows = _leading(summary, task, _MOST_ROWS)
-    figure, axes = _estimates(summary, [(row.arm.variant, row.mean) for row in rows])
+    figure, axes = _estimates(summary, [(row.arm.variant, row.mean, row.capped > 0) for row in rows])
     places = [index + 0.25 for index, row in enumerate(rows) for _ in row.scores]
     axes.plot([score for row in rows for score in row.scores], places, "|", color="#555555", markersize=5)
     axes.set_xlabel(f"{summary.settings.score} score: mean, 95% interval and each seed")
@@ -61,7 +61,8 @@ def scores(summary: Summary, task: Task) -> Figure:
 def overall(summary: Summary, entries: list[Overall]) -> Figure:
     """Published scores are means, so beside them the mean is shown."""
     entries, published = entries[:_MOST_ROWS], bool(summary.settings.published)
-    figure, axes = _estimates(summary, [(e.variant, e.mean if published else e.interquartile_mean) for e in entries])
+    shown = [(e.variant, e.mean if published else e.interquartile_mean, e.is_cut) for e in entries]
+    figure, axes = _estimates(summary, shown)
     if published:
         marks = axes.plot([entry.published for entry in entries], range(len(entries)), "x", color="black")
         axes.legend(marks, ["published"], fontsize=8, loc="best")
@@ -70,11 +71,11 @@ def overall(summary: Summary, entries: list[Overall]) -> Figure:
     return figure
 
 
-def _estimates(summary: Summary, entries: Sequence[tuple[str, Estimate]]) -> tuple[Figure, Axes]:
-    labels = [_label(variant) for variant, _ in entries]
+def _estimates(summary: Summary, entries: Sequence[tuple[str, Estimate, bool]]) -> tuple[Figure, Axes]:
+    labels = [_label(variant) + " (cut)" * is_cut for variant, _, is_cut in entries]
     figure, axes = _frame(0.3 + _text_width(labels), 0.3, 1.1 + 0.27 * len(entries))
-    colours = [_style(summary, variant)[0] for variant, _ in entries]
-    value, low, high = np.array([estimate for _, estimate in entries]).reshape(-1, 3).T
+    colours = [_style(summary, variant)[0] for variant, *_ in entries]
+    value, low, high = np.array([estimate for _, estimate, _ in entries]).reshape(-1, 3).T
     axes.hlines(range(len(entries)), low, high, colors=colours, linewidth=2)
     axes.scatter(value, range(len(entries)), c=colours, zorder=3, s=24)
     axes.set_yticks(range(len(entries)), labels, fontsize=8)

@@ -21,11 +21,14 @@ class Row:
     arm: Arm
     scored: list[Record]
     scores: np.ndarray
+    played: list[Record]
+    """Those whose score is from evaluation episodes, and which say how those ended."""
 
     @classmethod
     def of(cls, arm: Arm, score: str) -> "Row":
         scored = [record for record in arm.records if math.isfinite(getattr(record, score))]
-        return cls(arm, scored, np.array([getattr(record, score) for record in scored]))
+        played = [record for record in scored if score == "final" and not math.isnan(record.capped)]
+        return cls(arm, scored, np.array([getattr(record, score) for record in scored]), played)
 
     @property
     def seeds(self) -> list[int]:
@@ -46,6 +49,22 @@ class Row:
     @property
     def seconds(self) -> float:
         return _median([record.seconds for record in self.scored])
+
+    @property
+    def episodes(self) -> int:
+        return sum(record.episodes for record in self.played)
+
+    @property
+    def capped(self) -> float:
+        return sum(record.capped for record in self.played) if self.played else math.nan
+
+    @property
+    def terminated(self) -> float:
+        return float(np.mean([record.terminated for record in self.played])) if self.played else math.nan
+
+    @property
+    def preset(self) -> tuple[str, ...] | None:
+        return next((record.preset for record in self.scored if record.preset is not None), None)
 
     @property
     def curves(self) -> list[np.ndarray]:
@@ -80,6 +99,7 @@ class Overall(NamedTuple):
     mean: Estimate
     interquartile_mean: Estimate
     published: float
+    is_cut: bool
 
 
 class Summary:
@@ -102,7 +122,8 @@ class Summary:
                 samples = [task.normalised(variant) for task in self.tasks]
                 estimates = statistics.mean_of_means(samples), statistics.interquartile_mean(samples)
                 published = self.settings.published.get(variant, math.nan)
-                found.append(Overall(variant, sum(map(len, samples)), *estimates, published))
+                is_cut = any(task.rows[variant].capped > 0 for task in self.tasks)
+                found.append(Overall(variant, sum(map(len, samples)), *estimates, published, is_cut))
         return found
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import upswing
 from upswing.cli.flags import Parser
-from upswing.cli.results import print_report
+from upswing.cli.report import print_report
 
 
 def declare(parser: Parser) -> None:

@@ -13,7 +13,7 @@ class AnalysisSettings:
 
     baseline: str | None = setting(None, "The variant that the others are compared with. Left out: the first.")
     score: Literal["final", "training"] = setting(
-        "final", "final is the final policy's deterministic return; training is the last 100 training episodes'."
+        "final", "final is the delivered policy's deterministic return; training is the last 100 training episodes'."
     )
     time: Literal["wall", "cpu"] = setting("wall", "The curves' time. cpu leaves out any worker processes of the envs.")
     thresholds: dict[str, float] = setting({}, "The return that counts as reached, as ENV=RETURN.")

@@ -1,0 +1,79 @@
+"""What a reader must know beside a score or a verdict: unequal terms, and episodes that were cut."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from upswing.analysis.formatting import percent
+from upswing.analysis.gather import differing
+from upswing.analysis.summary import Row
+from upswing.core import references
+from upswing.settings.run import CODE_SETTINGS
+
+_TERMS = ("steps", "env_kwargs", "max_episode_steps", "eval_env")
+
+
+def of_row(row: Row) -> Iterator[str]:
+    """Whole sentences on one variant's score."""
+    place = f"On {row.arm.env}, "
+    if row.capped > 0:
+        yield (
+            f"{place}{row.arm.variant} has a cut score: {row.capped:.0f} of its {row.episodes} episodes were stopped "
+            "before they ended."
+        )
+    for mixture in _mixtures([[row]]):
+        yield f"{place}the runs of {row.arm.variant} {mixture}."
+
+
+def of_comparison(pairs: list[tuple[Row, Row]]) -> Iterator[str]:
+    """Sentences to follow a verdict. `pairs` has the two variants' rows on each env."""
+    unequal = {name for pair in pairs for name in differing([row.arm.settings for row in pair])}
+    if terms := [term for term in _TERMS if term in unequal]:
+        yield f"They were given different {' and '.join(terms)}."
+    yield from _uneven_presets(pairs)
+    for mixture in _mixtures(pairs):
+        yield f"Their runs {mixture}."
+    if any(map(_ran_other_code, pairs)):
+        yield "Your code was changed between their runs."
+    rows = [row for pair in pairs for row in pair]
+    for variant in dict.fromkeys(row.arm.variant for row in rows if row.capped > 0):
+        yield f"The score of {variant} is cut: some of its episodes were stopped before they ended."
+    if len(pairs) == 1 and any(row.terminated > 0 for row in rows):
+        shares = (f"{percent(row.terminated)} for {row.arm.variant}" for row in rows if not math.isnan(row.terminated))
+        yield f"The share of episodes that terminated is {' and '.join(shares)}."
+    if left_out := sum(len(row.arm.records) - len(row.scored) for row in rows):
+        runs = "1 run with no score is" if left_out == 1 else f"{left_out} runs with no score are"
+        yield f"{runs} left out, which may bias this."
+
+
+def _uneven_presets(pairs: list[tuple[Row, Row]]) -> Iterator[str]:
+    favoured: dict[str, list[Row]] = {}
+    for pair in pairs:
+        for row, other in (pair, pair[::-1]):
+            if row.preset and other.preset is None:
+                favoured.setdefault(row.arm.variant, []).append(row)
+    for variant, rows in favoured.items():
+        names = dict.fromkeys(name for row in rows for name in row.preset or ())
+        envs = " and ".join(row.arm.env for row in rows)
+        yield f"Only {variant} had a preset, tuned for {envs} ({', '.join(names)})."
+
+
+def _mixtures(groups: Iterable[Iterable[Row]]) -> Iterator[str]:
+    """The ways in which the runs of any one group were not made alike."""
+    found: dict[str, set[str]] = {}
+    for rows in groups:
+        facts = [{**record.versions, "deliver": record.deliver} for row in rows for record in row.scored]
+        for name in differing(facts):
+            found.setdefault(name, set()).update(one[name] for one in facts if name in one)
+    if found.pop("deliver", None):
+        yield "differ in deliver: some are scored on their best policy, and some on their last"
+    if found:
+        versions = (f"{package} ({' and '.join(sorted(values))})" for package, values in found.items())
+        yield f"were made by different versions of {' and '.join(versions)}"
+
+
+def _ran_other_code(pair: tuple[Row, Row]) -> bool:
+    """Only where both name the same code, since a variant with an algorithm of its own has another digest anyway."""
+    named = [{str(row.arm.settings.get(name)) for name in CODE_SETTINGS} for row in pair]
+    digests = {record.code for row in pair for record in row.scored if record.code}
+    is_code = (references.is_reference(name) or references.is_placeholder(name) for name in named[0] ^ named[1])
+    return len(digests) > 1 and not any(is_code)
