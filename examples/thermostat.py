@@ -64,10 +64,10 @@ class Thermostat(gymnasium.Env):
         }
 
     # These two are optional. With them, a resumed run matches an unbroken one bit for bit.
-    def get_state(self) -> tuple[Any, ...]:
+    def upswing_get_state(self) -> tuple[Any, ...]:
         return self.time, self.joules, self.occupied, self.indoor, self.weather
 
-    def set_state(self, state: tuple[Any, ...]) -> None:
+    def upswing_set_state(self, state: tuple[Any, ...]) -> None:
         self.time, self.joules, self.occupied, self.indoor, self.weather = state
 
 

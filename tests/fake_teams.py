@@ -39,10 +39,10 @@ class Relay:
     def state(self):
         return np.float32([self.time, len(self.agents)])
 
-    def get_state(self):
+    def upswing_get_state(self):
         return self.time, self.agents
 
-    def set_state(self, state):
+    def upswing_set_state(self, state):
         self.time, self.agents = state
 
 
@@ -69,8 +69,8 @@ class Auction:
     def each(self, value):
         return dict.fromkeys(self.possible_agents, value)
 
-    def get_state(self):
+    def upswing_get_state(self):
         return self.agents
 
-    def set_state(self, state):
+    def upswing_set_state(self, state):
         self.agents = state

@@ -12,25 +12,25 @@ import upswing
 from upswing.cli.main import run
 from upswing.core.errors import EnvError
 
-NO_STATE = "With no get_state() and set_state(state), a resumed run restarts its episodes."
+NO_STATE = "With no upswing_get_state() and upswing_set_state(state), a resumed run restarts its episodes."
 SHARED = Counter()
 
 
 class Clean(Noisy):
-    def get_state(self):
+    def upswing_get_state(self):
         return {"count": self.count}
 
-    def set_state(self, state):
+    def upswing_set_state(self, state):
         self.count = state["count"]
 
 
 class Forgetful(Clean):
-    def set_state(self, state):
+    def upswing_set_state(self, state):
         pass
 
 
 class Opaque(Clean):
-    def get_state(self):
+    def upswing_get_state(self):
         return object()
 
 
@@ -99,7 +99,7 @@ def test_a_clean_env_has_no_findings(env):
         (JaxNarrow, "warning", r"holds 3, outside its space's \[0, 2\]"),
         (Unseeded, "warning", "same seed and actions gave different steps"),
         (lambda: Counter(-1), "warning", "No episode ended in 120 steps"),
-        (Forgetful, "warning", r"After set_state\(get_state\(\)\)"),
+        (Forgetful, "warning", "After upswing_set_state"),
         (InPlace, "note", "changed in place"),
         (Double, "note", "is float64, but its space says float32"),
     ],

@@ -9,13 +9,14 @@ import numpy as np
 
 from upswing.collect.collector import Collected, CollectorState, at_step
 from upswing.core.clock import Clock
-from upswing.core.programs import Program, as_key
+from upswing.core.programs import as_key
 from upswing.core.rollout import Rollout
 from upswing.core.spaces import MASK
 from upswing.envs.contract import Fault, InfoTotals, find_fault
 from upswing.envs.jax_env import CompiledEnv, EnvState
 from upswing.envs.layouts import NO_LEGAL_ACTION
 from upswing.envs.source import Source
+from upswing.envs.tracing import EnvProgram
 from upswing.networks.policy import Policy
 from upswing.networks.recall import Recall
 
@@ -63,8 +64,8 @@ def scan_envs(
 class CompiledCollector:
     def __init__(self, source: Source, policy: Policy, lanes: int, steps: int, clock: Clock) -> None:
         self.source, self.clock = source, clock
-        self._reset = Program(reset_envs, clock, source.compiled, lanes, policy.recall)
-        self.scan = Program(scan_envs, clock, source.compiled, steps)
+        self._reset = EnvProgram(reset_envs, clock, source.traced, lanes, policy.recall)
+        self.scan = EnvProgram(scan_envs, clock, source.traced, steps)
 
     def start(self, key: np.ndarray) -> CollectorState:
         return CollectorState(self._reset(key))

@@ -14,13 +14,14 @@ import numpy as np
 
 from upswing.collect.match import Played, in_episode, open_match
 from upswing.core.clock import Clock
-from upswing.core.programs import Program, as_key
+from upswing.core.programs import as_key
 from upswing.core.seeding import alternating, env_seeds
 from upswing.core.spaces import MASK
 from upswing.envs.contract import Fault, blaming, find_fault
 from upswing.envs.jax_env import CompiledEnv
 from upswing.envs.layouts import NO_LEGAL_ACTION
 from upswing.envs.source import Source
+from upswing.envs.tracing import EnvProgram
 from upswing.networks.policy import Policy
 
 _LANES = 10
@@ -104,7 +105,7 @@ class Scorer:
         self._pool: Any = None
         self._warned = False
         if source.kind == "compiled":
-            self._programs = [Program(_play_compiled, clock, source.compiled, sample) for sample in (False, True)]
+            self._programs = [EnvProgram(_play_compiled, clock, source.traced, sample) for sample in (False, True)]
         else:
             self._matches = [open_match(source, like, opponent, sample, clock) for sample in (False, True)]
 

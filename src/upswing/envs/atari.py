@@ -13,7 +13,8 @@ _FRAMES_PER_STEP = 4
 
 def shows_atari_screen(spec: EnvSpec, kwargs: dict[str, Any]) -> bool:
     is_atari = "ale_py" in str(spec.entry_point) and "AtariEnv" in str(spec.entry_point)
-    return is_atari and (spec.kwargs | kwargs).get("obs_type") != "ram"
+    # A spec with wrappers has its own preprocessing.
+    return is_atari and not spec.additional_wrappers and (spec.kwargs | kwargs).get("obs_type") != "ram"
 
 
 def most_steps(spec: EnvSpec, kwargs: dict[str, Any]) -> int | None:

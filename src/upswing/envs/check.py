@@ -21,6 +21,7 @@ from upswing.envs.random_actions import random_actions
 from upswing.envs.source import Source
 from upswing.envs.stepped import SteppedJaxEnv
 from upswing.envs.vector_pool import VectorPool, is_envpool
+from upswing.envs.wrappers import require_raw
 
 _REPLAYED_STEPS = 20
 Timer = Callable[[], float]
@@ -111,6 +112,8 @@ class _Watched(gymnasium.Env):
 def inspect_env(source: Source, steps: int, seconds: float) -> CheckReport:
     """Take up to `steps` random steps, for up to about `seconds`, then some of them again to test the seeding."""
     report, replay = CheckReport(source.name, compiled=source.kind == "compiled"), CheckReport(source.name)
+    if saved_state.has_old_names(source.env):
+        report.add("warning", saved_state.RENAME)
     try:
         pool, timer = _open_watched(source, report)
         trace, durations = _walk(pool, timer, source, report, steps, seconds)
@@ -134,6 +137,10 @@ def inspect_env(source: Source, steps: int, seconds: float) -> CheckReport:
 
 def check_source(source: Source, steps: int, seconds: float) -> CheckReport:
     """The quick checks, and those that need many steps."""
+    try:
+        require_raw(source, trained_through=False)
+    except EnvError as error:
+        return CheckReport(source.name, [Finding("error", str(error))])
     report = inspect_env(source, steps, seconds)
     if not report.ok:
         return report
@@ -219,7 +226,8 @@ def _walk(
 
 def _check_saving(source: Source, report: CheckReport) -> None:
     if not saved_state.can_save(source.env):
-        report.add("note", "With no get_state() and set_state(state), a resumed run restarts its episodes.")
+        if not saved_state.has_old_names(source.env):
+            report.add("note", f"With no {saved_state.METHODS}, a resumed run restarts its episodes.")
         return
     pool = local_pool([source.env], source.form, owned=False)
     try:
@@ -233,4 +241,4 @@ def _check_saving(source: Source, report: CheckReport) -> None:
         report.add("error", str(fault.at(source.name, "while saving its state")))
         return
     if not all(map(np.array_equal, jax.tree.leaves(expected), jax.tree.leaves(replayed))):
-        report.add("warning", "After set_state(get_state()) the env takes other steps. Save all that step() reads.")
+        report.add("warning", "After upswing_set_state the env takes other steps. Save all that step() reads.")

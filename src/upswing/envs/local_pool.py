@@ -27,14 +27,14 @@ class EnvList:
         try:
             return [saved_state.save_state(env) for env in self.envs]
         except Exception as error:
-            raise Fault.of(error, "get_state") from error
+            raise Fault.of(error, "upswing_get_state") from error
 
     def restore(self, states: list[str]) -> None:
         try:
             for env, state in zip(self.envs, states, strict=True):
                 saved_state.restore_state(env, state)
         except Exception as error:
-            raise Fault.of(error, "set_state") from error
+            raise Fault.of(error, "upswing_set_state") from error
 
     def close(self) -> None:
         for env in self.envs if self.owned else ():

@@ -1,28 +1,20 @@
 """A recipe for an env, which can be followed any number of times, here or in a worker."""
 
-import copy
 import inspect
-import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cloudpickle
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec
 
 from upswing.core import references
-from upswing.core.errors import EnvError, UpswingError, describe_exception, import_extra, missing_extra, nearest
+from upswing.core.errors import EnvError, UpswingError, describe_exception, missing_extra
 from upswing.envs.atari import make_atari
+from upswing.envs.registry import find_spec as find_spec
+from upswing.envs.registry import make_from_spec, portable
 
 _EXTRAS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
-OWN_ENVS = {"upswing/Drone-v0": EnvSpec("upswing/Drone-v0", "upswing.envs.drone:Drone")}
-"""JAX envs with an id. They stay out of Gymnasium's registry, which is global."""
-# Ids that Gymnasium learns of only from their package: the pattern, the module and its extra.
-_PACKAGES = (
-    (r"ALE/.*|\w+NoFrameskip-v\d+", "ale_py", "atari"),
-    (r"MinAtar/.*", "minatar.gym", "minatar"),
-    (r"(highway|merge|roundabout|parking|intersection|racetrack)(-\w+)*-v\d+", "highway_env", "highway"),
-)
 
 
 @dataclass(frozen=True)
@@ -36,11 +28,7 @@ class Maker:
     _made: list[Any] = field(default_factory=list, compare=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        recipe: Any = self.recipe
-        if isinstance(self.recipe, EnvSpec) and isinstance(self.recipe.entry_point, str):
-            # A name such as __main__:Room means nothing in another process, but the class itself can be sent.
-            recipe = copy.copy(recipe)
-            recipe.entry_point = load_env_creator(self.recipe.entry_point)
+        recipe = portable(self.recipe) if isinstance(self.recipe, EnvSpec) else self.recipe
         return Maker, (self.name, recipe, self.kwargs, self.max_episode_steps, self.atari)
 
     def make(self) -> Any:
@@ -64,8 +52,7 @@ class Maker:
             if self.atari:
                 return with_time_limit(make_atari(self.recipe, self.kwargs), self.max_episode_steps)
             if isinstance(self.recipe, EnvSpec):
-                limit = self.max_episode_steps
-                return gymnasium.make(self.recipe, max_episode_steps=limit, disable_env_checker=True, **self.kwargs)
+                return make_from_spec(self.recipe, max_episode_steps=self.max_episode_steps, **self.kwargs)
             return references.load(self.recipe)(**self.kwargs)
         except UpswingError:
             raise
@@ -102,28 +89,3 @@ def with_time_limit(env: Any, limit: int | None) -> Any:
     if not isinstance(env, gymnasium.Env):
         raise EnvError(f"max_episode_steps needs {type(env).__name__} to be a subclass of gymnasium.Env.")
     return gymnasium.wrappers.TimeLimit(env, limit)
-
-
-def find_spec(env_id: str) -> EnvSpec:
-    """Gymnasium's spec for `Name-v1`, or for `module:Name-v1`, where importing the module registers it."""
-    if env_id in OWN_ENVS:
-        return OWN_ENVS[env_id]
-    module, _, name = env_id.rpartition(":")
-    if module:
-        references.import_location(module)
-    for pattern, package, extra in _PACKAGES:
-        if name not in gymnasium.registry and re.fullmatch(pattern, name):
-            imported = import_extra(package, extra, name)
-            if extra == "minatar" and "MinAtar/Breakout-v1" not in gymnasium.registry:
-                imported.register_envs()
-    if name not in gymnasium.registry:
-        if name.endswith(".py"):
-            raise EnvError(f"Say which class or factory in {name} is the env: {name}:Name.")
-        newest_last = sorted([*OWN_ENVS.values(), *gymnasium.registry.values()], key=lambda spec: spec.version or 0)
-        same_name = [spec.id for spec in newest_last if spec.name.lower() == name.lower().partition("-v")[0]]
-        plain = [env_id for env_id in same_name if "/" not in env_id] or same_name
-        raise EnvError(
-            f"There is no env '{name}'. {nearest(name, plain[-1:] or gymnasium.registry)} "
-            "An env from another package is package:Id, and your own is file.py:Name."
-        )
-    return gymnasium.registry[name]

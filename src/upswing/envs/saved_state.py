@@ -1,9 +1,10 @@
-"""A host env's state as text, through the `get_state` and `set_state` that its author wrote.
+"""A host env's state as text, through the two methods that its author wrote.
 
 Pickle is no substitute: a pickled MuJoCo env comes back without its physics, and says nothing.
 """
 
 import base64
+import inspect
 import json
 from typing import Any
 
@@ -14,6 +15,9 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from upswing.core.errors import EnvError
 
 _STATELESS_WRAPPERS = (OrderEnforcing, PassiveEnvChecker)
+# Simulators have methods of their own under every plain name: MuJoCo's envs need their set_state(qpos, qvel).
+METHODS = "upswing_get_state() and upswing_set_state(state)"
+RENAME = f"Rename get_state and set_state to {METHODS}, or a resumed run will restart its episodes."
 
 
 def can_save(env: Any) -> bool:
@@ -21,11 +25,16 @@ def can_save(env: Any) -> bool:
     return all(type(layer) in (TimeLimit, *_STATELESS_WRAPPERS) or _has_state(layer) for layer in _layers(env))
 
 
+def has_old_names(env: Any) -> bool:
+    """Whether it still has the two methods as upswing 0.1 named them."""
+    return any(_has_old_state(layer) and not _has_state(layer) for layer in _layers(env))
+
+
 def save_state(env: Any) -> str:
     layers = _layers(env)
     generator = getattr(layers[-1], "_np_random", None)
     state = {
-        "layers": [layer.get_state() for layer in layers if _has_state(layer)],
+        "layers": [layer.upswing_get_state() for layer in layers if _has_state(layer)],
         "elapsed": [layer._elapsed_steps for layer in layers if type(layer) is TimeLimit],
         "random": None if generator is None else generator.bit_generator.state,
     }
@@ -35,8 +44,15 @@ def save_state(env: Any) -> str:
 def restore_state(env: Any, text: str) -> None:
     """Put back a state from `save_state`, in an env that has been reset."""
     layers, state = _layers(env), _decode(json.loads(text))
-    for layer, own in zip([layer for layer in layers if _has_state(layer)], state["layers"], strict=True):
-        layer.set_state(own)
+    setters = [layer.upswing_set_state for layer in layers if _has_state(layer)]
+    if len(setters) < len(state["layers"]):
+        # A checkpoint of upswing 0.1 goes back in through the methods that it came from.
+        keepers = [layer for layer in layers if _has_state(layer) or _has_old_state(layer)]
+        setters = [layer.upswing_set_state if _has_state(layer) else layer.set_state for layer in keepers]
+    if len(setters) != len(state["layers"]):
+        raise EnvError(f"the saved state does not fit. Give {METHODS} to the env and the wrappers that had them.")
+    for setter, own in zip(setters, state["layers"], strict=True):
+        setter(own)
     for layer, elapsed in zip([layer for layer in layers if type(layer) is TimeLimit], state["elapsed"], strict=True):
         layer._elapsed_steps = elapsed
     if state["random"] is not None:
@@ -48,7 +64,17 @@ def _layers(env: Any) -> list[Any]:
 
 
 def _has_state(layer: Any) -> bool:
-    return hasattr(type(layer), "get_state") and hasattr(type(layer), "set_state")
+    return hasattr(type(layer), "upswing_get_state") and hasattr(type(layer), "upswing_set_state")
+
+
+def _has_old_state(layer: Any) -> bool:
+    if not (hasattr(type(layer), "get_state") and inspect.isfunction(getattr(type(layer), "set_state", None))):
+        return False
+    try:
+        inspect.signature(layer.set_state).bind("state")
+    except TypeError:
+        return False
+    return True
 
 
 def _encode(value: Any) -> Any:

@@ -22,8 +22,10 @@ from upswing.envs.gymnax_env import GymnaxEnv, is_gymnax
 from upswing.envs.jax_env import CompiledEnv
 from upswing.envs.layouts import MASK_METHOD, Layouts, MaskSource, attribute_of, first_info
 from upswing.envs.local_pool import close_env
-from upswing.envs.maker import OWN_ENVS, Maker, find_spec, with_time_limit
+from upswing.envs.maker import Maker, with_time_limit
+from upswing.envs.registry import OWN_ENVS, PORT_FROM_GYM, find_spec
 from upswing.envs.roster import Roster, read_roster
+from upswing.envs.tracing import TracedEnv
 from upswing.envs.vector_pool import VectorPool, is_envpool, lanes_of, mask_source
 from upswing.envs.worker_pool import WorkerPool
 from upswing.settings.run import EnvSettings
@@ -56,6 +58,8 @@ class Source:
         space = getattr(self.env, f"single_{role}_space" if unbatched else f"{role}_space", None)
         if space is None:
             raise EnvError(f"{self.name} has no {role}_space. Set it to a Gymnasium space.")
+        if type(space).__module__.startswith("gym."):
+            raise EnvError(f"{self.name} is written for the old gym package. {PORT_FROM_GYM}")
         return space
 
     @functools.cached_property
@@ -76,12 +80,12 @@ class Source:
         return atari.FRAME_STACK if self.maker and self.maker.atari else 1
 
     @functools.cached_property
+    def traced(self) -> TracedEnv:
+        return TracedEnv(self.env, self.name, self.layouts, self.time_limit)
+
+    @property
     def compiled(self) -> CompiledEnv:
-        with blaming(self.name, "while being traced"):
-            task: Any = type(self.env)
-            if task in BUILT_IN.values():
-                return _compile_built_in(task, self.layouts, self.time_limit)
-            return CompiledEnv(self.env, self.layouts, self.time_limit)
+        return self.traced.current()
 
     @property
     def fixed_lanes(self) -> int | None:
@@ -137,7 +141,8 @@ def open_source(env: Any, settings: EnvSettings, render_mode: str | None = None)
         spec = find_spec(env) if isinstance(env, str) else env
         name, limit = spec.id, limit or spec.max_episode_steps
         is_classic = spec.id in BUILT_IN and "gymnasium.envs.classic_control" in str(spec.entry_point)
-        if is_classic and settings.backend == "auto" and not settings.env_kwargs:
+        is_plain = not (settings.env_kwargs or spec.additional_wrappers or spec.kwargs.keys() - {"render_mode"})
+        if is_classic and is_plain and settings.backend == "auto":
             return _fitting(Source(name, "compiled", BUILT_IN[spec.id](), None, settings, limit))
         is_atari = settings.atari_protocol and atari.shows_atari_screen(spec, settings.env_kwargs)
         limit = limit or (atari.most_steps(spec, settings.env_kwargs) if is_atari else None)
@@ -170,12 +175,6 @@ def _fitting(source: Source) -> Source:
             source.close()
             raise SettingError(f"{name} needs a PettingZoo parallel env, and {source.name} has only one agent.")
     return source
-
-
-@functools.cache
-def _compile_built_in(task: type, layouts: Layouts, time_limit: int | None) -> CompiledEnv:
-    """One object per task, so that a second run in this process traces nothing again."""
-    return CompiledEnv(task(), layouts, time_limit)
 
 
 def _is_recipe(candidate: Any) -> bool:

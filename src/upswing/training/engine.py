@@ -18,9 +18,11 @@ from upswing.collect.scoring import Evaluation, Scorer
 from upswing.core.clock import Clock
 from upswing.core.errors import EnvError, SettingError, StorageError
 from upswing.core.seeding import Stream, stream_key
+from upswing.envs import saved_state
 from upswing.envs.check import inspect_env
 from upswing.envs.layouts import Layouts
 from upswing.envs.source import Source
+from upswing.envs.wrappers import require_raw
 from upswing.maths.returns import RewardScaler
 from upswing.networks.agent import Agent
 from upswing.networks.layers import Builder
@@ -63,6 +65,8 @@ class Engine:
         source.step_seconds = step_seconds if has_spare_cores else 0
         policy = self.create_learners(resuming)
         evaluated = source if eval_env is None else self._open_eval_env(eval_env, policy, resources)
+        if evaluated is not source:
+            require_raw(evaluated, trained_through=resuming)
         self.evaluates = bool(config.run.eval_every) and (eval_env is not None or source.fixed_lanes is None)
         if config.run.eval_every and not self.evaluates:
             _log.warning(f"{source.name} is already made, so evaluation during training needs eval_env=. It is off.")
@@ -111,7 +115,7 @@ class Engine:
             return state
         if iteration and state.step < self.config.run.steps:
             _log.warning(
-                f"{self.source.name} has no get_state() and set_state(state), so its episodes restart here. "
+                f"{self.source.name} has no {saved_state.METHODS}, so its episodes restart here. "
                 "Learning goes on, but will not match an unbroken run bit for bit."
             )
         learner = jax.tree.map(_restarted, state.learner, is_leaf=lambda part: isinstance(part, RewardScaler))

@@ -8,6 +8,7 @@ from upswing.core.clock import Clock
 from upswing.core.errors import SettingError
 from upswing.core.programs import start_backend
 from upswing.envs.source import open_source
+from upswing.envs.wrappers import require_raw
 from upswing.training.config import Config
 from upswing.training.engine import Engine
 from upswing.training.team_engine import TeamEngine
@@ -24,6 +25,7 @@ def open_engine(
     start_backend()
     source = open_source(config.env, config.env_settings)
     resources.callback(source.close)
+    require_raw(source, trained_through=resuming)
     network = dataclasses.replace(config.network, frame_stack=config.network.frame_stack or source.usual_frames)
     config = dataclasses.replace(config, network=network).with_lanes(source.fixed_lanes, source.name)
     kind = TeamEngine if source.kind == "agents" else Engine

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from upswing.envs.check import CheckReport, check_source
 from upswing.envs.layouts import Layouts
 from upswing.envs.roster import OPPONENT
 from upswing.envs.source import Source, open_source
+from upswing.envs.wrappers import require_raw
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
 from upswing.settings.fields import settings_of
@@ -44,10 +46,11 @@ def evaluate(
 ) -> Evaluation:
     """Play whole episodes with the deterministic policy, or the stochastic one with `sample`.
 
-    `policy` may be a run folder or a policy file in one, and `env` is then the run's own unless given. An id always
-    means the real Gymnasium env. An episode of an env with no time limit is cut after `max_steps`, or without that
-    only if it does not end. In a game of two sides, `opponent=` is "random" or a policy's path, and the two change
-    sides after each episode.
+    `policy` may be a run folder or a policy file in one, and `env` is then the one that the run was scored on
+    unless given. An id always means the real Gymnasium env.
+
+    An episode of an env with no time limit is cut after `max_steps`, or without that only if it does not end. In a
+    game of two sides, `opponent=` is "random" or a policy's path, and the two change sides after each episode.
     """
     episodes, seed = as_setting("episodes", episodes, "eval_episodes"), as_setting("seed", seed, "seed")
     max_steps = as_setting("max_steps", max_steps, "eval_max_steps")
@@ -84,12 +87,11 @@ def open_pair(
         config = policy_path(policy).with_name(CONFIG)
         policy = load_policy(policy, allow_code=allow_code)
         stored = read_config(config) if config.exists() else {}
-        env = stored.get("env") if env is None else env
-    # The run's own arguments still hold for its env under another path, but not for another env or a made one.
-    is_own = (isinstance(env, str) or inspect.isclass(env) or inspect.isfunction(env)) and (
-        references.short_name(env) == references.short_name(stored.get("env", ""))
-    )
-    inherited = {name: stored[name] for name in stored.keys() & INHERITED_SETTINGS if is_own}
+        env = _scored_env(stored) if env is None else env
+    # The run's own settings still hold for its env under another path, but not for another env or a made one.
+    is_own, is_scored = (_is_named(env, stored.get(name)) for name in ("env", "eval_env"))
+    names = INHERITED_SETTINGS if is_own else INHERITED_SETTINGS - {"env_kwargs"} if is_scored else set()
+    inherited = {name: stored[name] for name in stored.keys() & names}
     if env is None or references.is_placeholder(env):
         raise SettingError("No file names this policy's env. Give it with --env (env= in Python).")
     if references.is_placeholder((inherited | env_settings).get("env_kwargs")):
@@ -98,7 +100,13 @@ def open_pair(
     if not references.is_placeholder(arguments := inherited.get("env_kwargs", {})):
         merged = _env_settings({"env_kwargs": arguments}).env_kwargs | settings.env_kwargs
         settings = dataclasses.replace(settings, env_kwargs=merged)
-    return policy, open_for_policy(env, policy, settings, render_mode=render_mode)
+    with contextlib.ExitStack() as on_failure:
+        source = open_for_policy(env, policy, settings, render_mode=render_mode)
+        on_failure.callback(source.close)
+        # A run that has no name for its env can only be given it again as an object.
+        require_raw(source, trained_through=is_own or is_scored or references.is_placeholder(stored.get("env")))
+        on_failure.pop_all()
+    return policy, source
 
 
 def open_for_policy(env: Any, policy: Policy | Team, settings: EnvSettings, render_mode: str | None = None) -> Source:
@@ -136,6 +144,18 @@ def load_opponent(source: Source, allow_code: bool = False) -> Policy | None:
         raise SettingError("opponent must be one policy for both sides, and this has one for each group.")
     _require_fit(opponent, source.roster.groups[OPPONENT].layouts, f"the other side of {source.name}")
     return opponent
+
+
+def _scored_env(stored: dict[str, Any]) -> Any:
+    if references.is_placeholder(stored.get("eval_env")) and not references.is_placeholder(stored.get("env")):
+        logging.getLogger("upswing").warning("No file names this run's eval_env, so its training env is used.")
+        return stored.get("env")
+    return stored.get("eval_env") or stored.get("env")
+
+
+def _is_named(env: Any, stored: str | None) -> bool:
+    is_recipe = isinstance(env, str) or inspect.isclass(env) or inspect.isfunction(env)
+    return bool(is_recipe and stored and references.short_name(env) == references.short_name(stored))
 
 
 def _keys_of(policy: Policy) -> tuple[str, ...]:
