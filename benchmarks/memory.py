@@ -2,7 +2,8 @@
 
     python benchmarks/memory.py [NAME ...]
 
-What is used is the growth of the resident set from the moment of the estimate, so it leaves out Python and JAX.
+What is used is the growth of the resident set from the moment of the estimate, so it leaves out Python and JAX. A
+second go finds its programs in the cache, and uses less.
 """
 
 import resource

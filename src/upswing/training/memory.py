@@ -16,10 +16,10 @@ from upswing.training.config import Config
 
 # Weights, their flat copy, the gradient and Adam's two moments, before and after an update.
 _COPIES_OF_A_PARAMETER = 10
-# Before an update, after it, and twice more while a checkpoint is written.
-_COPIES_OF_A_BUFFER = 4
-# A convolution is a matrix product on the image's patches, and a pass over the whole batch holds them three times.
-_COPIES_OF_A_PATCH = 3
+# Before an update, after it, and once more while a checkpoint is written.
+_COPIES_OF_A_BUFFER = 3
+# A convolution is a matrix product on the image's patches, which an update holds this often for new and replayed ones.
+_COPIES_OF_A_PATCH, _COPIES_OF_A_REPLAYED_PATCH = 3, 2
 _MOST_SAMPLES = 2**30
 COMPILER_BYTES = 300 * 10**6
 """What compiling a run's programs leaves in use, whatever their size."""
@@ -46,8 +46,9 @@ def estimate_bytes(config: Config, layouts: Layouts, agents: int = 1) -> tuple[i
     critic_widths = widths if design.normalised_sizes is None else design.normalised_sizes
     widest = max((*widths, *critic_widths), default=0)
     # Observations are held raw twice, encoded twice and shuffled once, and a full-batch pass holds its activations.
-    floats = 5 * features + 8 * actions + 32 + passes * (features + actions + 2 * widest)
-    floats += _COPIES_OF_A_PATCH * patches + sum(picture.size for picture in pictures)
+    floats = 5 * features + 8 * actions + 32 + widest + passes * (features + actions + widest)
+    floats += (_COPIES_OF_A_REPLAYED_PATCH if replay else _COPIES_OF_A_PATCH) * patches
+    floats += sum(picture.size for picture in pictures)
     samples = agents * (algorithm.num_envs * algorithm.rollout_steps + (replay.drawn if replay else 0))
     layers = [layer for own in (widths, critic_widths) for layer in itertools.pairwise([features, *own, actions])]
     parameters = sum(a * b for a, b in layers)
