@@ -1,9 +1,11 @@
 import concurrent.futures
 import contextlib
 import json
+import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 from small_studies import SETTINGS, results, wait_for, write_project
 
@@ -51,6 +53,26 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_results(tmp_path, cluster
         killed.result()
     assert report.failures == {}
     assert results(tmp_path / "remote") == results(tmp_path / "local")
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])
+def test_the_runs_stop_with_their_study(tmp_path, cluster, how):
+    (address, workers), out = cluster, tmp_path / "out"
+    file = write_project(tmp_path, seeds=1, variants={})
+    (tmp_path / "hang").touch()
+    with subprocess.Popen(
+        [sys.executable, "-m", "upswing", "study", file, "--out", out, "--scheduler", address]
+    ) as study:
+        try:
+            wait_for((tmp_path / "hanging").exists)
+            study.send_signal(how)
+            assert study.wait(100) == (130 if how == signal.SIGINT else -how)
+        finally:
+            study.kill()
+    # The simulator would sleep for longer than this waits.
+    wait_for(lambda: not any(psutil.Process(worker).children() for worker in workers))
+    saved = [json.loads(file.read_text()) for file in out.glob("*/*/seed-0/summary.json")]
+    assert [(run["outcome"], run["steps"]) for run in saved] == [("interrupted", 48)] * (how == signal.SIGINT)
 
 
 def test_tuning_takes_a_client_and_a_class_with_no_file(tmp_path, cluster):

@@ -2,10 +2,12 @@
 
 import concurrent.futures
 import contextlib
-import functools
 import os
 import sys
 import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,13 +20,18 @@ from upswing.core.errors import UpswingError, describe_exception
 from upswing.settings.run import PATH_SETTINGS
 from upswing.storage import run_folder
 from upswing.storage.config_file import read_config
-from upswing.storage.files import write_atomically
+from upswing.storage.files import write_atomically, writing
 from upswing.storage.policy_file import rename_network
 from upswing.studies.recipe import Recipe
 from upswing.training.run_pool import RunPool
 from upswing.training.seed_result import SeedResult
 
 Files = dict[str, bytes]
+"""By name. A run's are in the order of `run_folder.own_files`."""
+
+_POLLING_SECONDS, _SAVING_SECONDS = 0.2, 30.0
+_tasks_to_stop: set[str] = set()
+"""On a worker."""
 
 
 class Cargo(NamedTuple):
@@ -85,18 +92,32 @@ class ClusterExecutor:
             return SeedResult(folder, error=f"The cluster could not run it: {describe_exception(failure)}")
         finally:
             future.release()
-        with run_folder.locked(folder):
-            # The summary marks a run as ended, so it comes last.
-            for name in reversed(run_folder.FILES):
-                if name in files and name != run_folder.CONFIG:
-                    write_atomically(folder / name, files[name])
+        _store(folder, files)
         return SeedResult(folder, score, error)
 
     def close(self) -> None:
-        if self._client.status == "running":
-            self._client.cancel([*self._runs, *self._cargo.values()])
-        if self._own_client:
-            self._client.close()
+        """Runs that are under way save and stop, and their files come back."""
+        try:
+            # The scheduler may have gone, and its workers then stop by themselves.
+            with contextlib.suppress(OSError):
+                if self._client.status == "running" and self._runs:
+                    self._stop_runs()
+        finally:
+            if self._client.status == "running":
+                self._client.cancel([*self._runs, *self._cargo.values()])
+            if self._own_client:
+                self._client.close()
+
+    def _stop_runs(self) -> None:
+        assigned = {key for keys in self._client.processing().values() for key in keys}
+        started = {future for future in self._runs if future.key in assigned or future.done()}
+        self._client.cancel(list(self._runs.keys() - started))
+        self._client.run(_stop_tasks, [future.key for future in started], on_error="ignore")
+        deadline = time.monotonic() + _SAVING_SECONDS
+        for future in started:
+            # A run that does not come back keeps the files that it had.
+            with contextlib.suppress(Exception, concurrent.futures.CancelledError):
+                _store(self._runs[future], future.result(max(deadline - time.monotonic(), 1))[2])
 
 
 def run_on_worker(cargo: Cargo, files: Files) -> tuple[float | None, str | None, Files]:
@@ -118,16 +139,59 @@ def run_on_worker(cargo: Cargo, files: Files) -> tuple[float | None, str | None,
         stored = read_config(folder / run_folder.CONFIG)
         paths = {name: stored[name] for name in PATH_SETTINGS if stored.get(name, "").startswith("/")}
         search = os.pathsep.join([*(str(here(root)) for root in cargo.import_roots), *map(os.path.abspath, sys.path)])
-        launch = functools.partial(Child, cwd=here(cargo.cwd), PYTHONPATH=search)
-        with contextlib.closing(RunPool(1, lambda *position: None, exact=True, launch=launch)) as pool:
+        with (
+            _launcher(cwd=here(cargo.cwd), PYTHONPATH=search) as launch,
+            contextlib.closing(RunPool(1, lambda *position: None, exact=True, launch=launch)) as pool,
+        ):
             objects = {name: _Pickled(content) for name, content in cargo.objects.items()}
             pool.submit(folder, {name: str(here(path)) for name, path in paths.items()} | objects)
             result = pool.collect()
-        for name in (run_folder.POLICY, run_folder.BEST, *run_folder.SNAPSHOTS) if "network" in paths else ():
-            if (folder / name).exists():
-                rename_network(folder / name, paths["network"])
+        for file in run_folder.own_files(folder) if "network" in paths else ():
+            if file.suffix == ".safetensors" and file.name != run_folder.CHECKPOINT:
+                rename_network(file, paths["network"])
         return result.score, result.error and result.error.replace(str(mirror), ""), _read(folder)
 
 
+def _stop_tasks(keys: list[str]) -> None:
+    _tasks_to_stop.update(keys)
+
+
+@contextlib.contextmanager
+def _launcher(**options: Any) -> Iterator[Callable[..., Child]]:
+    """Starts processes that stop when the client asks, or has gone. Dask itself lets a cancelled task run on."""
+    worker, children, ended = distributed.get_worker(), list[Child](), threading.Event()
+    task = worker.state.tasks[worker.get_current_task()]
+
+    def launch(*arguments: Any, **variables: Any) -> Child:
+        children.append(Child(*arguments, **options, **variables))
+        return children[-1]
+
+    def watch() -> None:
+        while not (children and (task.key in _tasks_to_stop or task.state == "cancelled")):
+            if ended.wait(_POLLING_SECONDS):
+                return
+        children[-1].process.terminate()
+        if not ended.wait(_SAVING_SECONDS):
+            children[-1].process.kill()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield launch
+    finally:
+        ended.set()
+
+
 def _read(folder: Path) -> Files:
-    return {name: (folder / name).read_bytes() for name in run_folder.FILES if (folder / name).exists()}
+    return {file.name: file.read_bytes() for file in run_folder.own_files(folder)}
+
+
+def _store(folder: Path, files: Files) -> None:
+    """Make the folder what the worker's was, but for the config, whose paths are the worker's there."""
+    with run_folder.locked(folder), writing(folder):
+        for file in run_folder.own_files(folder) if files else ():
+            if file.name not in files:
+                file.unlink()
+        # The summary marks a run as ended, so it comes last.
+        for name in reversed(files):
+            if name != run_folder.CONFIG:
+                write_atomically(folder / Path(name).name, files[name])
