@@ -1,3 +1,4 @@
+import gymnasium
 import pytest
 
 from upswing.core.errors import SettingError
@@ -77,6 +78,12 @@ def test_the_users_modules_are_tracked_wherever_they_are(tmp_path, monkeypatch, 
     monkeypatch.syspath_prepend(tmp_path)
     (recipe,) = read(tmp_path, f"envs = ['{env}']").recipes.values()
     assert {file.name for file in recipe.files} - {"__init__.py"} == {"tank.py", "physics.py"}
+
+
+def test_an_env_may_be_a_spec():
+    spec = gymnasium.make("Pendulum-v1", g=3.0).spec
+    ((label, _), recipe), *_ = read_study({"envs": [spec]}, {}).recipes.items()
+    assert label == "Pendulum-v1" and recipe.config.env.kwargs == {"g": 3.0}
 
 
 def test_a_grid_reaches_the_envs_own_arguments():

@@ -12,8 +12,9 @@ from upswing.settings.algorithms import BUILT_IN
 from upswing.training.config import resolve_config
 
 pytest.importorskip("optuna")
+from upswing.studies.default_space import default_space
 from upswing.studies.search import Search, Trial
-from upswing.studies.search_space import Dimension, dimensions, read_space
+from upswing.studies.search_space import Dimension, dimensions
 
 SPACE = {"learning_rate": {"low": 1e-3, "high": 0.3, "log": True}, "gamma": [0.5, 0.99]}
 
@@ -55,7 +56,7 @@ def test_a_trial_below_the_median_is_pruned_and_cannot_win():
 
 def test_no_default_trial_takes_more_steps_than_the_defaults():
     config = resolve_config({"env": "Acrobot-v1", "steps": 10_000, "num_envs": 8})
-    assert read_space(None, config)["rollout_steps"] == [16, 32, 64, 128, 256]
+    assert default_space(config)[0]["rollout_steps"] == [16, 32, 64, 128, 256]
 
 
 def test_the_search_homes_in_on_a_known_optimum():
@@ -74,7 +75,7 @@ def test_the_search_homes_in_on_a_known_optimum():
 def test_every_corner_of_a_default_space_is_valid_and_fixed_settings_stay_out(algo):
     fixed = {"env": "Pendulum-v1", "algo": algo, "gamma": 0.9}
     config = resolve_config(fixed)
-    space = dimensions(read_space(None, config), config)
+    space = dimensions(default_space(config)[0], config)
     assert "gamma" not in space and "learning_rate" in space
     for end in (0, -1):
         corner = {name: axis.value(axis.extremes[end]) for name, axis in space.items()}
@@ -83,8 +84,8 @@ def test_every_corner_of_a_default_space_is_valid_and_fixed_settings_stay_out(al
 
 @pytest.mark.parametrize("algo", BUILT_IN)
 def test_a_default_space_holds_the_defaults_for_the_first_trial(algo):
-    config = resolve_config({"env": "Acrobot-v1", "algo": algo, "preset": False})
-    space = dimensions(read_space(None, config), config)
+    config = resolve_config({"env": "Pendulum-v1", "algo": algo, "preset": False})
+    space = dimensions(default_space(config)[0], config)
     assert [name for name, axis in space.items() if axis.parameter(config.values()[name]) is None] == []
 
 
@@ -95,6 +96,7 @@ def test_a_default_space_holds_the_defaults_for_the_first_trial(algo):
         ({"gamma": {"low": 0.5, "high": 2}}, "gamma"),
         ({"gamma": {"low": 0.9, "high": 0.5}}, "range of gamma is not valid"),
         ({"gamma": 0.9}, "a list of values or a range"),
+        ({"gamma": {"low": 0.5, "high": 0.9, "log": "false"}}, "log is true or false"),
         ({"epochs": [1, 2]}, "epochs is fixed"),
     ],
 )
@@ -120,3 +122,20 @@ def test_a_version_1_search_continues(tmp_path):
     upswing.tune(out=root, trials=3, seeds=1, fresh_seeds=1, space=stored["space"], workers=1, progress=False, **fixed)
     trials = json.loads((root / "tuning.json").read_text())["trials"]
     assert trials[:2] == stored["trials"] and trials[2]["state"] == "complete"
+
+
+def test_a_search_keeps_its_space_and_gets_past_a_damaged_trial_and_a_refused_one(tmp_path):
+    root = shutil.copytree(FIXTURES / "v1-tuning", tmp_path / "out")
+    stored, fixed = json.loads((root / "tuning.json").read_text()), tomllib.loads((root / "fixed.toml").read_text())
+    del fixed["surrogate"], stored["identity"]["surrogate"]
+    # Each is allowed alone, but a rule cannot adapt a schedule.
+    stored["space"] = {"kl_weight": [1.0, "linear:1:0"], "surrogate": ["clip", "kl-adaptive"]}
+    stored["trials"] = [
+        {"parameters": {"kl_weight": choice, "surrogate": choice}, "scores": [], "state": "running"}
+        for choice in (0, 1)
+    ]
+    (root / "tuning.json").write_text(json.dumps(stored))
+    (root / "trials/trial-0/seed-0").mkdir(parents=True)
+    (root / "trials/trial-0/seed-0/checkpoint.safetensors").write_bytes(b"torn")
+    upswing.tune(out=root, trials=2, seeds=1, fresh_seeds=1, workers=1, progress=False, **fixed)
+    assert [trial["state"] for trial in read_table(root / "trials.csv")] == ["complete", "failed"]

@@ -23,6 +23,7 @@ class Batch:
     def __init__(self, show: Show) -> None:
         self._show, self._steps_done = show, 0
         self._steps: dict[Path, int] = {}
+        self._refused: list[SeedResult] = []
         self.budgets: dict[Path, int] = {}
         """The runs that have not ended, and the steps that each is to take."""
 
@@ -31,8 +32,13 @@ class Batch:
         self.budgets[folder] = recipe.config.run.steps
         self.executor.submit(folder, recipe)
 
+    def refuse(self, folder: Path, steps: int, error: str) -> None:
+        """A run that cannot start is collected as one that failed."""
+        self.budgets[folder] = steps
+        self._refused.append(SeedResult(folder, error=error))
+
     def collect(self) -> SeedResult:
-        result = self.executor.collect()
+        result = self._refused.pop() if self._refused else self.executor.collect()
         self._steps.pop(result.folder, None)
         self.count(self.budgets.pop(result.folder))
         if result.error:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gymnasium.envs.registration import EnvSpec
+
 from upswing.analysis.summary import check_names
 from upswing.core import references
 from upswing.core.errors import SettingError, UpswingError, nearest
@@ -86,12 +88,20 @@ def _envs(listed: Any, folder: Path) -> dict[str, Any]:
     if not listed:
         raise SettingError('A study needs envs, such as envs = ["Pendulum-v1"], above its first [table].')
     listed = listed if isinstance(listed, list | tuple) else [listed]
-    envs = {e if isinstance(e, str) else references.short_name(e): references.anchor(e, folder) for e in listed}
+    envs = {_label(env): references.anchor(env, folder) for env in listed}
     if len(envs) < len(listed):
         raise SettingError("envs names one env twice.")
-    if any(not (isinstance(env, str) or callable(env)) for env in envs.values()):
-        raise SettingError("Each of envs is an id, file.py:Name, a class or a factory, so that every run has its own.")
+    if any(not (isinstance(env, str | EnvSpec) or callable(env)) for env in envs.values()):
+        raise SettingError(
+            "Each of envs is an id, an EnvSpec, file.py:Name, a class or a factory, so that every run has its own."
+        )
     return envs
+
+
+def _label(env: Any) -> str:
+    if isinstance(env, EnvSpec):
+        return env.id
+    return env if isinstance(env, str) else references.short_name(env)
 
 
 def _seeds(seeds: Any, first: Any) -> list[int]:

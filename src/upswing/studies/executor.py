@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from upswing.core.errors import SettingError, import_extra
-from upswing.core.machine import available_cores
+from upswing.core.machine import available_cores, available_memory
 from upswing.settings.fields import Setting
 from upswing.storage import run_folder
 from upswing.studies.recipe import Recipe
@@ -15,6 +15,8 @@ from upswing.training.run_pool import Note, RunPool
 from upswing.training.seed_result import SeedResult
 
 _WORKERS = Setting("workers", int, True, None, "", {"at_least": 1, "at_most": 1024})
+# A process with JAX, an env and a run of the usual size.
+_BYTES_PER_RUN = 7 * 10**8
 
 
 class Executor(Protocol):
@@ -64,7 +66,8 @@ def open_executor(workers: Any, scheduler: Any, note: Note) -> Iterator[Executor
     workers = _WORKERS.parse(workers)
     executor: Executor
     if scheduler is None:
-        executor = LocalExecutor(workers or available_cores(), note)
+        fitting = min(available_cores(), max(available_memory() // _BYTES_PER_RUN, 1))
+        executor = LocalExecutor(workers or fitting, note)
     elif workers:
         raise SettingError("Give workers or scheduler, not both: a cluster does one run on each of its threads.")
     else:

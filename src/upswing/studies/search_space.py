@@ -7,6 +7,8 @@ from typing import Any
 from optuna import distributions
 
 from upswing.core.errors import SettingError, nearest
+from upswing.settings.literals import refuse_grouped
+from upswing.settings.schedule import Schedule
 from upswing.storage.config_file import read_toml, tidy_settings
 from upswing.training.config import Config
 
@@ -23,16 +25,21 @@ class Dimension:
     def parse(cls, name: str, spec: Any, whole: bool) -> "Dimension":
         if isinstance(spec, list | tuple) and spec:
             # The sampler can tell that neighbours are alike only if it is given their order.
-            if all(type(choice) in (int, float) for choice in spec):
+            if all(map(_is_number, spec)):
                 return cls(distributions.IntDistribution(0, len(spec) - 1), sorted(spec))
             return cls(distributions.CategoricalDistribution(range(len(spec))), list(spec))
-        if not (isinstance(spec, dict) and all(type(spec.get(end)) in (int, float) for end in ("low", "high"))):
+        if not (isinstance(spec, dict) and all(_is_number(spec.get(end)) for end in ("low", "high"))):
             raise SettingError(
                 f"In a search space, {name} is a list of values or a range: {{ low = 0.1, high = 1.0 }}."
             )
         for key in spec.keys() - set(_RANGE_KEYS):
             raise SettingError(f"The range of {name} has no '{key}'. {nearest(key, _RANGE_KEYS)}")
+        for key in ("log", "anneal"):
+            if not isinstance(spec.get(key, False), bool):
+                raise SettingError(f"In the range of {name}, {key} is true or false, with no quotes.")
         try:
+            for end in ("low", "high") if whole else ():
+                refuse_grouped(spec[end])
             kind: Any = distributions.IntDistribution if whole else distributions.FloatDistribution
             return cls(kind(spec["low"], spec["high"], log=bool(spec.get("log"))), anneal=bool(spec.get("anneal")))
         except ValueError as error:
@@ -60,16 +67,9 @@ class Dimension:
 
 
 def read_space(source: Any, config: Config) -> dict[str, Any]:
-    """The user's table, or the default one less whatever the user has fixed."""
-    if source is None:
-        tables = read_toml(Path(__file__).with_name("search_spaces.toml"))
-        own = tables.get(config.algo, {}) if isinstance(config.algo, str) else {}
-        space = {name: spec for name, spec in (tables["all"] | own).items() if name not in config.given}
-        if "rollout_steps" in space:
-            space["rollout_steps"] = _within_budget(space["rollout_steps"], config)
-    else:
-        path = None if isinstance(source, dict) else Path(source).expanduser()
-        space = tidy_settings(read_toml(path) if path else source, Path(), "The search space")
+    """The table in a file, or the table itself."""
+    path = None if isinstance(source, dict) else Path(source).expanduser()
+    space = tidy_settings(read_toml(path) if path else source, Path(), "The search space")
     for name in space.keys() & {"env", "algo", "seed", "steps", *config.given}:
         raise SettingError(f"{name} is fixed for the whole search, so it cannot be in the search space.")
     if not space:
@@ -77,16 +77,10 @@ def read_space(source: Any, config: Config) -> dict[str, Any]:
     return space
 
 
-def _within_budget(lengths: list[int], config: Config) -> list[int]:
-    """Steps round up to whole rollouts, and no trial should win by taking more of them than the defaults."""
-
-    def steps_with(length: int) -> int:
-        return config.run.steps + -config.run.steps % (length * config.algorithm.num_envs)
-
-    own = config.algorithm.rollout_steps
-    return [length for length in lengths if steps_with(length) <= 1.02 * steps_with(own)] or [own]
-
-
 def dimensions(space: dict[str, Any], config: Config) -> dict[str, Dimension]:
     defaults = config.values()
     return {name: Dimension.parse(name, spec, type(defaults.get(name)) is int) for name, spec in space.items()}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool | Schedule)

@@ -7,12 +7,13 @@ from typing import Any
 
 from upswing.analysis.report import Report, report
 from upswing.core.errors import StorageError
+from upswing.settings.presets import preset_for
 from upswing.storage import run_folder
 from upswing.storage.run_folder import INDEX
 from upswing.storage.study_folder import SUMMARY_TABLE, Group, Index, refuse_foreign, slug, unused
 from upswing.studies.batch import open_batch
+from upswing.studies.damage import is_readable, set_damage_aside
 from upswing.studies.definition import Study, read_study
-from upswing.training.config import preset_for
 
 _log = logging.getLogger("upswing")
 
@@ -44,8 +45,10 @@ def run_study(wanted: Study, root: Path, workers: Any, scheduler: Any, progress:
             (group.run(root, seed), wanted.recipes[group.env, group.variant], seed)
             for group in index.groups
             for seed in group.seeds
-            if not group.altered(root, seed)
+            if not (group.altered(root, seed) and is_readable(group.run(root, seed) / run_folder.CONFIG))
         ]
+        for folder, _, _ in cells:
+            set_damage_aside(folder)
         missing = [cell for cell in cells if not _has_ended(cell[0])]
         title = f"{len(missing)} {'more ' * (len(missing) < len(cells))}run{'s' * (len(missing) != 1)}"
         steps = sum(recipe.config.run.steps for _, recipe, _ in missing)

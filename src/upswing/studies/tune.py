@@ -6,12 +6,15 @@ import logging
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from upswing.analysis.formatting import as_csv
+from upswing.analysis.gather import Arm
+from upswing.analysis.records import read_record
 from upswing.analysis.report import Report
+from upswing.analysis.summary import Row
 from upswing.core import references
 from upswing.core.errors import SettingError, UpswingError, import_extra
 from upswing.settings.analysis import AnalysisSettings
@@ -21,6 +24,8 @@ from upswing.storage.files import write_atomically
 from upswing.storage.run_folder import TUNING
 from upswing.storage.study_folder import read_json, refuse_foreign, write_json
 from upswing.studies.batch import Batch, open_batch
+from upswing.studies.damage import set_damage_aside
+from upswing.studies.default_space import default_space
 from upswing.studies.definition import SEED_COUNT, Study
 from upswing.studies.recipe import Recipe, listed_files
 from upswing.studies.study import run_study
@@ -29,10 +34,12 @@ from upswing.training.train import given
 
 if TYPE_CHECKING:
     from upswing.studies.search import Search
+    from upswing.studies.search_space import Dimension
 
 BEST, TRIALS_TABLE = "best.toml", "trials.csv"
 _LEAN = {"report": False, "tensorboard": False}
 _FAILURES_BEFORE_GIVING_UP = 3
+_log = logging.getLogger("upswing")
 RecipeFor = Callable[[dict[str, Any]], Recipe]
 
 
@@ -44,6 +51,8 @@ class Tuning:
     """A file that `train` takes."""
     report: Report
     """The variants `defaults` and `tuned`, on seeds that the search never used. If the defaults won, only they."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The settings that a new search left out of the default space, each with the reason."""
 
 
 def tune(
@@ -81,11 +90,15 @@ def tune(
     base = recipe_for({})
     if not base.config.run.score_episodes:
         raise SettingError("Tuning compares scores, so score_episodes cannot be 0.")
+    left_out: dict[str, str] = {}
+    if space is None and (root / TUNING).exists():
+        # The default space may have changed since the search began.
+        space = read_json(root / TUNING)["space"]
+    elif space is None:
+        space, left_out = _usable_default_space(base, recipe_for)
     table = read_space(space, base.config)
     search = Search(dimensions(table, base.config), base.config.run.seed, seeds, [])
-    for name, axis in search.space.items():
-        for parameter in axis.extremes:
-            recipe_for({name: axis.value(parameter)})
+    _check_extremes(search.space, recipe_for)
     terms = json.loads(json.dumps({"space": table, "seed": search.seed, "seeds": seeds}, default=references.name_of))
     refuse_foreign(root, TUNING, (BEST, TRIALS_TABLE))
     with run_folder.locked(root):
@@ -99,7 +112,7 @@ def tune(
         left += seeds * max(trials - len(search.trials), 0)
         with open_batch(f"{trials} trials", left * base.config.run.steps, workers, scheduler, progress) as batch:
             _search(search, trials, root, recipe_for, batch, save)
-        write_atomically(root / TRIALS_TABLE, as_csv(_trial_rows(search)))
+        write_atomically(root / TRIALS_TABLE, as_csv(_trial_rows(search, root)))
         if (winner := search.winner()) is None:
             raise UpswingError(f"No trial was completed. Their errors are in {root / 'trials'}.")
         best = search.settings(winner)
@@ -110,10 +123,37 @@ def tune(
         fresh = list(range(search.seed + seeds, search.seed + seeds + fresh_seeds))
         recipes = {(name, "defaults"): base, (name, "tuned"): tuned}
         if tuned.identity == base.identity:
-            logging.getLogger("upswing").warning("No trial beat the defaults.")
+            _log.warning("No trial beat the defaults.")
             del recipes[name, "tuned"]
         rescoring = Study(f"Tuned against default settings on {name}", recipes, fresh, AnalysisSettings())
-        return Tuning(best, root / BEST, run_study(rescoring, root / "rescored", workers, scheduler, progress))
+        report = run_study(rescoring, root / "rescored", workers, scheduler, progress)
+        return Tuning(best, root / BEST, report, left_out)
+
+
+def _usable_default_space(base: Recipe, recipe_for: RecipeFor) -> tuple[dict[str, Any], dict[str, str]]:
+    from upswing.studies.search_space import dimensions
+
+    space, left_out = default_space(base.config)
+    for name, axis in dimensions(space, base.config).items():
+        try:
+            _check_extremes({name: axis}, recipe_for)
+        except SettingError as error:
+            left_out[name] = str(error).rstrip(".")
+            del space[name]
+    if left_out:
+        reasons = ", ".join(f"{name} ({reason})" for name, reason in left_out.items())
+        _log.warning(f"The search varies {', '.join(space)}. It leaves out {reasons}. To choose, give a search space.")
+    return space, left_out
+
+
+def _check_extremes(space: dict[str, "Dimension"], recipe_for: RecipeFor) -> None:
+    for name, axis in space.items():
+        for parameter in axis.extremes:
+            recipe_for({name: axis.value(parameter)})
+
+
+def _trial_folder(root: Path, number: int, seed: int) -> Path:
+    return root / "trials" / f"trial-{number}" / f"seed-{seed}"
 
 
 def _search(
@@ -124,9 +164,16 @@ def _search(
     def start_next_seed(number: int) -> None:
         trial = search.trials[number]
         seed = search.seed + len(trial.scores)
-        folder = root / "trials" / f"trial-{number}" / f"seed-{seed}"
+        folder = _trial_folder(root, number, seed)
         under_way[folder] = number
-        batch.start(folder, recipe_for(search.settings(trial) | _LEAN), seed)
+        try:
+            recipe = recipe_for(search.settings(trial) | _LEAN)
+        except SettingError as error:
+            # Values that are each allowed may not be allowed together.
+            batch.refuse(folder, base.run.steps, str(error))
+        else:
+            set_damage_aside(folder)
+            batch.start(folder, recipe, seed)
 
     for number, trial in enumerate(search.trials):
         if trial.state == "running":
@@ -135,7 +182,7 @@ def _search(
         while len(search.trials) < total and len(under_way) < batch.executor.slots:
             search.propose(base.values())
             # A search that gave up may have left a failed run here, with other settings.
-            run_folder.clear(root / "trials" / f"trial-{len(search.trials) - 1}" / f"seed-{search.seed}")
+            run_folder.clear(_trial_folder(root, len(search.trials) - 1, search.seed))
             save()
             start_next_seed(len(search.trials) - 1)
         result = batch.collect()
@@ -166,10 +213,15 @@ def _earlier_trials(root: Path, base: Recipe, terms: dict[str, Any]) -> list[dic
     return stored["trials"]
 
 
-def _trial_rows(search: "Search") -> list[dict[str, Any]]:
-    return [
-        {"trial": number, "state": trial.state, "seeds": len(trial.scores)}
-        | {"mean": trial.mean if trial.scores else math.nan}
-        | search.settings(trial)
-        for number, trial in enumerate(search.trials)
-    ]
+def _trial_rows(search: "Search", root: Path) -> list[dict[str, Any]]:
+    rows = []
+    for number, trial in enumerate(search.trials):
+        seeds = range(search.seed, search.seed + len(trial.scores))
+        runs = Row.of(Arm("", "", {}, [read_record(_trial_folder(root, number, s), s) for s in seeds]), "final")
+        rows.append(
+            {"trial": number, "state": trial.state, "seeds": len(trial.scores)}
+            | {"mean": trial.mean if trial.scores else math.nan}
+            | search.settings(trial)
+            | {"capped": runs.capped, "terminated": runs.terminated}
+        )
+    return rows

@@ -1,0 +1,60 @@
+import shutil
+
+import pytest
+from small_studies import FIXTURES, results, write_project
+
+import upswing
+from upswing.storage import run_folder
+from upswing.studies.damage import set_damage_aside
+
+DAMAGE = {
+    "emptied": lambda content: b"",
+    "cut": lambda content: content[:-3],
+    "zeroed": lambda content: content[:-40] + bytes(40),
+}
+NAMES = sorted(file.name for file in run_folder.own_files(FIXTURES / "v1"))
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in run_folder.own_files(folder)}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("name", NAMES)
+def test_only_what_the_checkpoint_cannot_give_again_starts_over_and_nothing_is_deleted(name, damage, tmp_path):
+    folder = shutil.copytree(FIXTURES / "v1", tmp_path / "seed-0")
+    (folder / name).write_bytes(DAMAGE[damage]((folder / name).read_bytes()))
+    before = contents(folder)
+    set_damage_aside(folder)
+    moved = {name, "summary.json"} if name in ("summary.json", "policy.safetensors") else set(NAMES)
+    assert contents(folder / "damaged").keys() == moved
+    assert contents(folder) | contents(folder / "damaged") == before and (folder / "resumed.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("deleted", "starts_over"),
+    [
+        ([], False),
+        (["checkpoint.safetensors", "policy.safetensors"], False),
+        (["summary.json"], False),
+        (["metrics.csv"], True),
+        (["summary.json", "metrics.csv"], True),
+        (["summary.json", "checkpoint.safetensors"], True),
+    ],
+)
+def test_a_missing_file_counts_only_if_it_is_needed(deleted, starts_over, tmp_path):
+    folder = shutil.copytree(FIXTURES / "v1", tmp_path / "seed-0", ignore=shutil.ignore_patterns(*deleted))
+    before = contents(folder)
+    set_damage_aside(folder)
+    assert contents(folder) == ({} if starts_over else before)
+
+
+def test_a_study_makes_its_damaged_cells_again(tmp_path, caplog):
+    names = ["config.toml", "metrics.csv", "checkpoint.safetensors", "policy.safetensors"]
+    file, out = write_project(tmp_path, variants={}, seeds=len(names)), tmp_path / "out"
+    upswing.study(file, out, workers=1, progress=False)
+    whole = results(out)
+    for seed, name in enumerate(names):
+        next(out.glob(f"*/*/seed-{seed}/{name}")).write_bytes(b"\0" * 9)
+    assert upswing.study(file, out, workers=1, progress=False).failures == {}
+    assert results(out) == whole and all(f"damaged or missing {name}" in caplog.text for name in names)
