@@ -1,9 +1,8 @@
 import shutil
 
 import pytest
-from small_studies import FIXTURES, results, write_project
+from small_studies import FIXTURES
 
-import upswing
 from upswing.storage import run_folder
 from upswing.studies.damage import set_damage_aside
 
@@ -47,14 +46,3 @@ def test_a_missing_file_counts_only_if_it_is_needed(deleted, starts_over, tmp_pa
     before = contents(folder)
     set_damage_aside(folder)
     assert contents(folder) == ({} if starts_over else before)
-
-
-def test_a_study_makes_its_damaged_cells_again(tmp_path, caplog):
-    names = ["config.toml", "metrics.csv", "checkpoint.safetensors", "policy.safetensors"]
-    file, out = write_project(tmp_path, variants={}, seeds=len(names)), tmp_path / "out"
-    upswing.study(file, out, workers=1, progress=False)
-    whole = results(out)
-    for seed, name in enumerate(names):
-        next(out.glob(f"*/*/seed-{seed}/{name}")).write_bytes(b"\0" * 9)
-    assert upswing.study(file, out, workers=1, progress=False).failures == {}
-    assert results(out) == whole and all(f"damaged or missing {name}" in caplog.text for name in names)

@@ -78,7 +78,7 @@ def test_a_failed_run_is_reported_and_tried_again(tmp_path, capsys):
     assert [out in path.parents for path in tmp_path.rglob("policy.safetensors")] == [True, True]
 
 
-def test_a_killed_study_resumes_to_the_same_summary(tmp_path):
+def test_a_killed_and_damaged_study_resumes_to_the_same_summary(tmp_path):
     file, out = write_project(tmp_path), tmp_path / "killed"
     study(file, tmp_path / "unbroken")
     study(file, out, seeds=1)
@@ -92,6 +92,8 @@ def test_a_killed_study_resumes_to_the_same_summary(tmp_path):
             process.kill()
     assert list(out.glob("*/slow/seed-1/checkpoint.safetensors"))
     assert [row["unfinished"] for row in upswing.report(out).rows] == [1, 1]
+    for name in ("slow/seed-0/config.toml", "quick/seed-0/policy.safetensors"):
+        next(out.glob(f"*/{name}")).write_bytes(bytes(9))
     study(file, out)
     assert results(out) == results(tmp_path / "unbroken")
 

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 import tomllib
@@ -10,6 +11,7 @@ from small_studies import FIXTURES, SETTINGS, write_project
 import upswing
 from upswing.settings.algorithms import BUILT_IN
 from upswing.training.config import resolve_config
+from upswing.training.seed_result import SeedResult
 
 pytest.importorskip("optuna")
 from upswing.studies.default_space import default_space
@@ -124,7 +126,16 @@ def test_a_version_1_search_continues(tmp_path):
     assert trials[:2] == stored["trials"] and trials[2]["state"] == "complete"
 
 
-def test_a_search_keeps_its_space_and_gets_past_a_damaged_trial_and_a_refused_one(tmp_path):
+def test_a_search_keeps_its_space_and_gets_past_a_damaged_trial_and_a_refused_one(tmp_path, monkeypatch):
+    class Instant:
+        slots = 1
+
+        def submit(self, folder, recipe):
+            assert not (folder / "checkpoint.safetensors").exists()
+            self.collect = lambda: SeedResult(folder, 1.0)
+
+    monkeypatch.setattr("upswing.studies.batch.open_executor", lambda *options: contextlib.nullcontext(Instant()))
+    monkeypatch.setattr("upswing.studies.tune.run_study", lambda *arguments: None)
     root = shutil.copytree(FIXTURES / "v1-tuning", tmp_path / "out")
     stored, fixed = json.loads((root / "tuning.json").read_text()), tomllib.loads((root / "fixed.toml").read_text())
     del fixed["surrogate"], stored["identity"]["surrogate"]

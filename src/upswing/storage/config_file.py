@@ -35,8 +35,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         lines = [text.split("\n")[int(number) - 1].strip() for number in re.findall(r"at line (\d+)", str(error))]
         raise SettingError(
             f"{path} is not valid TOML: {error}{''.join(f', in {line!r:.80}' for line in lines)}. Write one "
-            "name = value per line, with text in straight quotes (single ones around a path with backslashes), "
-            "true or false, and numbers with a decimal point and no thousands separator but _."
+            "name = value per line, with ordinary spaces, text in straight quotes (single ones around a path with "
+            "backslashes), true or false, and numbers with a decimal point and no thousands separator but _."
         ) from error
     check_version(path, table.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
     return table

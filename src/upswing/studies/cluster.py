@@ -162,8 +162,8 @@ def _launcher(**options: Any) -> Iterator[Callable[..., Child]]:
     worker, children, ended = distributed.get_worker(), list[Child](), threading.Event()
     task = worker.state.tasks[worker.get_current_task()]
 
-    def launch(*arguments: Any, **variables: Any) -> Child:
-        children.append(Child(*arguments, **options, **variables))
+    def launch(module: str, **variables: Any) -> Child:
+        children.append(Child(module, **options, **variables))
         return children[-1]
 
     def watch() -> None:

@@ -73,7 +73,8 @@ def read_space(source: Any, config: Config) -> dict[str, Any]:
     for name in space.keys() & {"env", "algo", "seed", "steps", *config.given}:
         raise SettingError(f"{name} is fixed for the whole search, so it cannot be in the search space.")
     if not space:
-        raise SettingError("There is nothing left to tune. Fix fewer settings, or give a search space.")
+        cause = f"{path} names no setting." if path else "Fix fewer settings, or give a search space."
+        raise SettingError(f"There is nothing left to tune. {cause}")
     return space
 
 
