@@ -34,6 +34,15 @@ def test_a_cut_and_the_terminated_share_stand_beside_each_score(tmp_path, capsys
         assert text in printed and text in page
 
 
+def test_a_gap_to_training_and_a_one_sided_eval_env_are_named(tmp_path):
+    gap = {"capped": 0, "terminated": 0, "gap": {"message": "It needs --sample."}}
+    write_run(tmp_path / "a", 1.0, gap, eval_env="Other-v0")
+    write_run(tmp_path / "b", 1.0, {"gap": None}, algo="trpo")
+    verdict, caveat = findings(tmp_path)
+    assert "different eval_env" in verdict
+    assert caveat.endswith("ppo is far from its training return in 1 of 1 runs, such as seed 0. It needs --sample.")
+
+
 PRESET = {"preset": True, "gamma": 0.95, "learning_rate": "linear:0.002:0.0"}
 
 

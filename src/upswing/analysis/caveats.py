@@ -1,4 +1,4 @@
-"""What a reader must know beside a score or a verdict: unequal terms, and episodes that were cut."""
+"""What a reader must know beside a score or a verdict: unequal terms, cut episodes, a gap to training."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -20,14 +20,19 @@ def of_row(row: Row) -> Iterator[str]:
             f"{place}{row.arm.variant} has a cut score: {row.capped:.0f} of its {row.episodes} episodes were stopped "
             "before they ended."
         )
+    if apart := [record for record in row.played if record.gap]:
+        yield (
+            f"{place}the score of {row.arm.variant} is far from its training return in {len(apart)} of "
+            f"{len(row.scored)} runs, such as seed {apart[0].seed}. {apart[0].gap}"
+        )
     for mixture in _mixtures([[row]]):
         yield f"{place}the runs of {row.arm.variant} {mixture}."
 
 
 def of_comparison(pairs: list[tuple[Row, Row]]) -> Iterator[str]:
     """Sentences to follow a verdict. `pairs` has the two variants' rows on each env."""
-    unequal = {name for pair in pairs for name in differing([row.arm.settings for row in pair])}
-    if terms := [term for term in _TERMS if term in unequal]:
+    settings = [(one.arm.settings, other.arm.settings) for one, other in pairs]
+    if terms := [term for term in _TERMS if any(differing([{term: x.get(term)} for x in pair]) for pair in settings)]:
         yield f"They were given different {' and '.join(terms)}."
     yield from _uneven_presets(pairs)
     for mixture in _mixtures(pairs):

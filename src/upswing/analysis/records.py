@@ -41,6 +41,8 @@ class Record:
     capped: float = math.nan
     """How many of the `episodes` behind `final` were cut. This and `terminated` are NaN if the run did not say."""
     terminated: float = math.nan
+    gap: str | None = None
+    """The run's own words, if its score is far from its training return."""
     code: str | None = None
     """A digest of the user's code."""
     versions: dict[str, str] = field(default_factory=dict)
@@ -92,6 +94,7 @@ def read_record(folder: Path, seed: int) -> Record:
         episodes=len(summary["returns"]),
         capped=capped,
         terminated=terminated,
+        gap=(summary.get("gap") or {}).get("message"),
         code=summary.get("code"),
         versions=summary["versions"],
         deliver=config.get("deliver", Record.deliver),

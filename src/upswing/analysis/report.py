@@ -38,7 +38,7 @@ class Report:
     """The rows of summary.csv."""
     failures: dict[Path, str] = field(default_factory=dict)
     caveats: list[str] = field(default_factory=list, repr=False)
-    """Each score that is cut, or that mixes runs which were not made alike."""
+    """Each score that is cut, is far from its training return, or mixes runs which were not made alike."""
 
 
 def report(*folders: str | os.PathLike[str], out: str | os.PathLike[str] | None = None, **analysis: Any) -> Report:
