@@ -6,6 +6,9 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
+
+from upswing.core.streams import Forgiving
 
 Show = Callable[[int, float], None]
 """Takes the step count and the recent return."""
@@ -36,7 +39,7 @@ def show_progress(title: str, total: int, enabled: bool | Show) -> Iterator[Show
         yield enabled
     elif not enabled:
         yield lambda step, recent_return: None
-    elif sys.stderr.isatty():
+    elif Forgiving(sys.stderr).isatty():
         with _bar(title, total) as show:
             yield show
     else:
@@ -51,7 +54,7 @@ def _lines(title: str, total: int) -> Show:
         text, tenth = pace.describe(step, recent_return), 10 * step // total
         if tenth > last[0] or time.perf_counter() - last[1] > _LINE_SECONDS:
             last = tenth, time.perf_counter()
-            print(f"{title}  step {step:,}/{total:,}  {text}", file=sys.stderr, flush=True)
+            print(f"{title}  step {step:,}/{total:,}  {text}", file=Forgiving(sys.stderr), flush=True)
 
     return show
 
@@ -62,8 +65,9 @@ def _bar(title: str, total: int) -> Iterator[Show]:
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
     columns = BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
-    console, pace = Console(stderr=True), _Pace(total)
+    stream: Any = Forgiving(sys.stderr)
+    console, pace, redirect = Console(file=stream), _Pace(total), Forgiving(sys.stdout).isatty()
     console.print(f"{title}, {total:,} steps", markup=False, highlight=False)
-    with Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=sys.stdout.isatty()) as bar:
+    with Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=redirect) as bar:
         task = bar.add_task("compiling", total=total)
         yield lambda step, recent: bar.update(task, completed=step, description=pace.describe(step, recent))

@@ -1,42 +1,135 @@
-"""Ctrl-C and SIGTERM as exceptions, for as long as a run lasts."""
+"""Ctrl-C, SIGTERM and SIGHUP as exceptions, for as long as a run lasts."""
 
+import _thread
 import contextlib
 import signal
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
+
+_HANG_UP = getattr(signal, "SIGHUP", None)
+_RETRY_SECONDS = 0.05
 
 
 class Terminated(SystemExit):
-    """SIGTERM, raised as Ctrl-C raises `KeyboardInterrupt`."""
+    """SIGTERM or SIGHUP, raised as Ctrl-C raises `KeyboardInterrupt`."""
+
+    def __init__(self, number: int = signal.SIGTERM) -> None:
+        super().__init__(128 + number)
+
+
+class _Handler:
+    """Raises the first signal as soon as that is safe. The second waits, so that saving can finish."""
 
     def __init__(self) -> None:
-        super().__init__(128 + signal.SIGTERM)
+        self.received: list[int] = []
+        self.held = 0
+        self._is_owed = self._retrying = False
+        self._outer_imports = _imports_under_way(sys._getframe())
+        self.outer_hook = sys.unraisablehook
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self._retrying:
+            self._retrying = False
+            if not self._is_owed:
+                return
+        else:
+            # A terminal that closes sends SIGHUP more than once.
+            if number == _HANG_UP and self.received:
+                return
+            self.received.append(number)
+            if len(self.received) == 2:
+                return
+        # An exception inside an import can abort a C extension, or leave a module half made.
+        unsafe = self.held or _imports_under_way(frame) > self._outer_imports
+        # A third signal means that the user will not wait.
+        if unsafe and len(self.received) < 3:
+            self._retry()
+        else:
+            self.raise_pending()
+
+    def raise_pending(self) -> None:
+        if self.received:
+            self._is_owed = False
+            raise KeyboardInterrupt if self.received[0] == signal.SIGINT else Terminated(self.received[0])
+
+    def unraisable(self, dropped: Any) -> None:
+        """Python drops an exception that is raised in a finaliser or in a garbage collector's callback."""
+        if self.received and issubclass(dropped.exc_type, KeyboardInterrupt | Terminated):
+            self._retry()
+        else:
+            self.outer_hook(dropped)
+
+    def _retry(self) -> None:
+        def interrupt() -> None:
+            time.sleep(_RETRY_SECONDS)
+            if self._is_owed and self in _active:
+                self._retrying = True
+                _thread.interrupt_main(signal.Signals(self.received[0]))
+
+        self._is_owed = True
+        _thread.start_new_thread(interrupt, ())
+
+
+_active: list[_Handler] = []
 
 
 @contextlib.contextmanager
 def stop_signals() -> Iterator[Callable[[], None]]:
-    """The first signal raises at once, even inside a slow rollout. Later ones wait, so that saving can finish.
+    """A signal raises at once, even inside a slow rollout, and the block cannot end as if none had come.
 
-    The function that this gives raises it again, in case a finaliser or the user's env swallowed it.
+    The function that this gives raises it again, in case the user's env swallowed it.
     """
-    received: list[type[BaseException]] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield lambda: None
+        return
+    with contextlib.nullcontext(_active[0]) if _active else _installed(_Handler()) as handler:
+        try:
+            yield handler.raise_pending
+        except Exception:
+            # A library may have turned the signal into an error of its own.
+            handler.raise_pending()
+            raise
+        handler.raise_pending()
 
-    def raise_pending() -> None:
-        if received:
-            raise received[0]
 
-    def handle(number: int, frame: Any) -> None:
-        received.append(KeyboardInterrupt if number == signal.SIGINT else Terminated)
-        # A third signal means that the user will not wait.
-        if len(received) != 2:
-            raise_pending()
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if in_main_thread and signal.getsignal(n) is not None]
-    previous = {number: signal.signal(number, handle) for number in numbers}
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Within `stop_signals`, a signal waits for the end of this block."""
+    handlers = list(_active)
+    for handler in handlers:
+        handler.held += 1
     try:
-        yield raise_pending
+        yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        for handler in handlers:
+            handler.held -= 1
+
+
+@contextlib.contextmanager
+def _installed(handler: _Handler) -> Iterator[_Handler]:
+    numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
+    # nohup has set SIGHUP to be ignored.
+    if _HANG_UP and signal.getsignal(_HANG_UP) != signal.SIG_IGN:
+        numbers.append(_HANG_UP)
+    previous = {number: signal.signal(number, handler) for number in numbers if signal.getsignal(number) is not None}
+    sys.unraisablehook = handler.unraisable
+    _active.append(handler)
+    try:
+        yield handler
+    finally:
+        _active.clear()
+        sys.unraisablehook = handler.outer_hook
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
+def _imports_under_way(frame: FrameType | None) -> int:
+    count = 0
+    while frame:
+        count += frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+        frame = frame.f_back
+    return count
