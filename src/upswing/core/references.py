@@ -1,6 +1,5 @@
 """The user's code by name: `package.module:Name` and `file.py:Name`."""
 
-import functools
 import hashlib
 import importlib
 import importlib.util
@@ -12,10 +11,13 @@ from typing import Any
 import cloudpickle
 
 from upswing.core.errors import SettingError, describe_exception, nearest
-from upswing.core.user_files import prefer_neighbours
+from upswing.core.pinned_files import Loader, exists, source_of
+from upswing.core.user_files import prefer_neighbours, with_neighbours
 
 _FILE_MODULE_PREFIX = "_upswing_file_"
 _UNNAMED_PREFIX = "<python object "
+_imported: dict[Path, tuple[dict[Path, bytes], ModuleType]] = {}
+"""Each file's module, with the sources that it was made from."""
 
 
 def is_reference(text: str) -> bool:
@@ -52,13 +54,13 @@ def load(value: Any) -> Any:
 
 def import_location(location: str) -> ModuleType:
     path = Path(location).expanduser().resolve() if location.endswith(".py") else None
-    if path and not path.is_file():
+    if path and not exists(path):
         raise SettingError(f"There is no file {path}.")
     try:
         if not path:
             return importlib.import_module(location)
         prefer_neighbours(path)
-        return _import_file(path, path.stat().st_mtime_ns)
+        return _import_file(path)
     except Exception as error:
         raise SettingError(f"Importing {location} failed with {describe_exception(error)}") from error
 
@@ -67,6 +69,8 @@ def name_of(value: Any) -> str:
     """The reference that loads `value` in another process, or a placeholder where there is none."""
     if isinstance(value, str):
         return value
+    if type(value).__name__ == "EnvSpec":
+        return f"{_UNNAMED_PREFIX}{value.id}>"
     name = getattr(value, "__qualname__", type(value).__qualname__)
     module = sys.modules.get(getattr(value, "__module__", ""))
     # Importing a script again would run it again, so nothing in __main__ has a name.
@@ -84,14 +88,27 @@ def short_name(value: Any) -> str:
     return name_of(value).removeprefix(_UNNAMED_PREFIX).removesuffix(">").rpartition(":")[2]
 
 
-@functools.cache
-def _import_file(path: Path, modified: int) -> ModuleType:
-    """Import a file once per version of it. As with `python file.py`, it can import its neighbours."""
+def _import_file(path: Path) -> ModuleType:
+    """Import a file once per version of it and of its neighbours, which it can import as with `python file.py`."""
+    sources = {file: source_of(file) for file in with_neighbours(path)}
+    if path in _imported:
+        earlier, module = _imported[path]
+        if earlier == sources:
+            return module
+        if any(sources.get(file) != source for file, source in earlier.items() if file != path):
+            _forget_modules({str(file) for file in earlier})
     name = _FILE_MODULE_PREFIX + hashlib.sha256(bytes(path)).hexdigest()[:16]
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(name, path, loader=Loader(name, str(path)))
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     # No other process can import this name, so a worker must be sent the code itself.
     cloudpickle.register_pickle_by_value(module)
+    _imported[path] = sources, module
     return module
+
+
+def _forget_modules(files: set[str]) -> None:
+    for name, module in list(sys.modules.items()):
+        if name != "__main__" and getattr(module, "__dict__", {}).get("__file__") in files:
+            del sys.modules[name]
