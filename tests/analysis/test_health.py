@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from upswing.analysis.health import findings
+from upswing.analysis.gap import find_gap
+from upswing.analysis.health import findings, score_findings
 
 RAMP, NOISE = np.linspace(0, 1, 40), np.random.default_rng(0).normal(size=40)
 HEALTHY = {
@@ -52,3 +53,72 @@ def test_a_policy_that_is_still_during_its_warm_up_is_no_fault(warm_up, found):
     metrics = HEALTHY | {"kl": np.where(HEALTHY["step"] < 40_000, 0, 0.01)}
     said = findings(metrics, {"update_ratio": 96, "warm_up_steps": warm_up})
     assert all(words in finding for words, finding in zip(found, said, strict=True))
+
+
+@pytest.mark.parametrize("row", [0, 1, 20, 38, 39])
+@pytest.mark.parametrize("size", [-1e6, 1e6])
+def test_one_absurd_reward_neither_makes_nor_hides_a_finding(row, size):
+    def found(returns):
+        return findings(HEALTHY | {"episode_return": returns + size * (np.arange(40) == row)}, SETTINGS)
+
+    assert found(HEALTHY["episode_return"]) == []
+    # A very low first return cannot be told from a task that was learned in one update.
+    if (row, size) != (0, -1e6):
+        assert "fell from a peak" in found(np.where(RAMP < 0.7, 100 * RAMP, 0))[0]
+
+
+LENGTHS = np.linspace(200, 20, 40)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "returns", "more", "is_found"),
+    [
+        (LENGTHS, -LENGTHS * np.linspace(2, 4, 40), {}, True),
+        (LENGTHS, LENGTHS * np.linspace(2, 4, 40), {}, False),
+        # Acrobot pays −1 on every step but the last, and MountainCar on every step.
+        (LENGTHS, 1 - LENGTHS, {}, False),
+        (LENGTHS, -LENGTHS, {}, False),
+        (LENGTHS, -LENGTHS * np.linspace(2, 4, 40), {"final_info/is_success": RAMP}, False),
+        (np.full(40, 50), -np.linspace(400, 100, 40), {}, False),
+    ],
+)
+def test_an_early_end_that_pays_is_a_finding_unless_it_is_the_goal(lengths, returns, more, is_found):
+    summary = {"terminated": 0.75, "returns": returns[-4:], "lengths": lengths[-4:]}
+    found = score_findings(HEALTHY | {"episode_return": returns, "episode_length": lengths} | more, summary)
+    assert ["75% of the score's episodes terminated" in one for one in found] == [True] * is_found
+
+
+def test_warnings_and_cuts_are_findings():
+    first, second = score_findings(HEALTHY, {"warnings": ["An odd reading."], "capped": 3, "capped_at": 10_000})
+    assert first == "An odd reading." and "3 of the score's episodes were cut at step 10,000" in second
+
+
+PLATEAU = -12 - 80 * np.exp(-20 * RAMP) + NOISE / 4
+
+
+@pytest.mark.parametrize(
+    ("training", "score", "sampled", "words"),
+    [
+        (PLATEAU, -10, None, None),
+        (PLATEAU + 1e6 * (RAMP == 1), -10, None, None),
+        (PLATEAU - 1e6 * (RAMP == 1), -10, None, None),
+        # Noise costs this much, as sampling shows.
+        (PLATEAU, -1, -12, None),
+        # The return doubles every four updates, so the last policy is well ahead of the last episodes.
+        (1000 * 2 ** (10 * RAMP - 10), 1900, None, None),
+        (-96 * RAMP + NOISE, -1.5, -2, "far above the training return"),
+        (PLATEAU, -200, -12, "--sample"),
+        (PLATEAU, -200, -210, "the last updates harmed the policy"),
+    ],
+)
+def test_a_large_gap_is_explained_and_a_healthy_one_is_not_reported(training, score, sampled, words):
+    """Where `sampled` is None, no episode may be spent."""
+    metrics = HEALTHY | {"episode_return": training, "episode_length": np.full(40, 30)}
+    gap = find_gap(metrics, score + NOISE[:20] / 4, lambda: sampled + NOISE[20:30] / 4, {"num_envs": 8})
+    assert words in gap.message if words else gap is None
+    assert not gap or gap.needs_sampling == (words == "--sample") == ("--sample" in gap.message)
+
+
+def test_one_absurd_reward_in_the_score_is_no_gap():
+    metrics = HEALTHY | {"episode_return": PLATEAU, "episode_length": np.full(40, 30)}
+    assert find_gap(metrics, np.r_[-1e6, NOISE[:19] - 11], None, {"num_envs": 8}) is None

@@ -37,7 +37,7 @@ def test_train_puts_results_on_stdout_and_plain_progress_on_stderr(command, tmp_
     flags = [*SMALL_FLAGS, "--steps", "1e3", "--gae_lambda=0.8", "--target-return", "-1e-3", "--no-tensorboard"]
     code, out, err = command("train", "--seed", 3, "Pendulum-v1", *flags)
     assert code == 0
-    assert "steps   1,024 (finished)" in out
+    assert "policy  the last policy\nsteps   1,024 (finished)" in out
     assert "step 1,024/1,000" in err and "steps/s" in err and "\x1b" not in err
     stored = read_config(tmp_path / "runs" / "Pendulum-v1-penalty-ppo-3" / "config.toml")
     assert (stored["gae_lambda"], stored["target_return"], stored["tensorboard"]) == (0.8, -1e-3, False)
@@ -105,7 +105,7 @@ def test_seeds_print_each_score_and_an_interval(command):
     first, second, mean, _ = (line.split() for line in out.splitlines())
     assert code == 0
     assert float(mean[1]) == pytest.approx((float(first[2]) + float(second[2])) / 2, abs=0.02)
-    assert "95% interval" in out
+    assert "95% interval" in out and "(0% terminated)" in out
 
 
 @pytest.mark.parametrize(
@@ -120,6 +120,7 @@ def test_seeds_print_each_score_and_an_interval(command):
         ("train Pendulum-v1 --config absent.toml", "absent.toml"),
         ("train Pendulum-v1 --env-kwargs gravity=3", "gravity"),
         ("train sim.py", "sim.py:Name"),
+        ("train Pendulum-v1 --eval-env CartPole-v1", "does not fit"),
         ("resume nowhere", "not a run folder"),
         ("evaluate nowhere", "no run folder"),
         ("evaluate RUN --episode 3", "Did you mean '--episodes'"),

@@ -1,4 +1,6 @@
+import gymnasium
 import pytest
+from gymnasium.envs.registration import EnvSpec
 from small_studies import FIXTURES
 
 from upswing.storage.config_file import write_config
@@ -38,3 +40,56 @@ def test_a_released_cell_changes_only_if_the_user_changes_it(start, given, chang
 
 def test_leaving_out_a_cap_that_was_given_is_a_change():
     assert recipe().differences(recipe(eval_max_steps=10_000).identity) == ["eval_max_steps"]
+
+
+SCRIPT = """
+import numpy as np
+from fake_envs import Counter
+
+GAIN, TABLE, UNREAD = 2, {"rates": np.arange(3.0), "modes": {"on", "off"}}, 0
+
+def cost(count):
+    return count * 3
+
+class Plant(Counter):
+    _horizon = 5
+
+    @property
+    def pay(self):
+        return [GAIN * cost(rate) for rate in TABLE["rates"]]
+
+def make():
+    return Plant()
+"""
+
+
+def from_script(text, name):
+    names = {"__name__": "__main__"}
+    exec(text, names)
+    return recipe(names[name])
+
+
+@pytest.mark.parametrize("name", ["Plant", "make"])
+@pytest.mark.parametrize(
+    ("old", "new", "changed"),
+    [
+        ("= 2,", "= 4,", True),
+        ("arange(3.0)", "arange(1.0, 4)", True),
+        ("count * 3", "count * 4", True),
+        ("_horizon = 5", "_horizon = 6", True),
+        ("}, 0", "}, 1", False),
+        ("def cost", "# Moved down a line.\ndef cost", False),
+    ],
+)
+def test_a_cell_depends_on_all_that_a_scripts_env_reads(name, old, new, changed):
+    earlier = from_script(SCRIPT, name).identity
+    assert from_script(SCRIPT.replace(old, new), name).differences(earlier) == ["objects"] * changed
+
+
+def test_a_cell_depends_on_what_its_id_was_registered_with(monkeypatch):
+    def registered(pay):
+        monkeypatch.setitem(gymnasium.registry, "Mine-v0", EnvSpec("Mine-v0", "fake_envs:Counter", kwargs={"pay": pay}))
+        return recipe("Mine-v0")
+
+    earlier = registered(1).identity
+    assert (registered(1).differences(earlier), registered(2).differences(earlier)) == ([], ["objects"])

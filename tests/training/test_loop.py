@@ -10,6 +10,7 @@ from small_runs import ROLLOUT, python, same_arrays, stop_at, train_small
 from tensorboardX.proto.event_pb2 import Event
 
 import upswing
+from upswing.analysis.remarks import on_constant_inputs
 from upswing.storage.checkpoint import Checkpoint
 from upswing.storage.tensors import write_tensors
 
@@ -40,15 +41,47 @@ def test_the_folder_holds_what_the_run_gave(run):
     assert f"<strong>−{-run.score:,.0f}</strong>" in (run.folder / "report.html").read_text()
 
 
+def events_in(folder):
+    """Each file's events, in the order in which TensorBoard reads the files."""
+    files = {}
+    for path in sorted(folder.glob("*tfevents*")):
+        data, files[path.name] = path.read_bytes(), []
+        while data:
+            (length,) = struct.unpack("Q", data[:8])
+            files[path.name].append(Event.FromString(data[12 : 12 + length]))
+            data = data[16 + length :]
+    return files
+
+
 def test_tensorboard_events_hold_the_metrics(run):
-    data, kls = next(run.folder.glob("events.out.tfevents*")).read_bytes(), {}
-    while data:
-        (length,) = struct.unpack("Q", data[:8])
-        event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
-        for value in event.summary.value:
-            if value.tag == "kl":
-                kls[event.step] = value.simple_value
+    (events,) = events_in(run.folder).values()
+    kls = {event.step: value.simple_value for event in events for value in event.summary.value if value.tag == "kl"}
     assert kls == dict(zip(run.metrics["step"], run.metrics["kl"], strict=True))
+
+
+def test_resuming_and_overwriting_each_start_a_later_event_file(tmp_path):
+    train_small(rollouts=2, out=tmp_path)
+    first = events_in(tmp_path)
+    upswing.resume(tmp_path, 3 * ROLLOUT, progress=False)
+    (old, kept), (new, (_, start, *rows)) = events_in(tmp_path).items()
+    assert {old: kept} == first
+    assert (start.session_log.status, start.step) == (start.session_log.START, 2 * ROLLOUT + 1)
+    assert [row.step for row in rows] == [3 * ROLLOUT]
+    train_small(rollouts=1, out=tmp_path, overwrite=True)
+    ((newest, (_, start, row)),) = events_in(tmp_path).items()
+    assert "events.out.tfevents.upswing" < new < newest
+    assert (start.step, row.step) == (0, ROLLOUT)
+
+
+def test_inputs_that_never_varied_are_named_briefly(tmp_path, caplog):
+    class Stuck(Counter):
+        def observe(self):
+            return np.float32([7])
+
+    upswing.train(Stuck, steps=24, out=tmp_path, **TINY)
+    assert "observation never varied in training" in caplog.text
+    assert json.loads((tmp_path / "summary.json").read_text())["constant_inputs"] == ["observation"]
+    assert on_constant_inputs([f"x{i}" for i in range(300)]).startswith("x0, x1, x2, x3, x4, x5, x6, x7 and 292 more ")
 
 
 def test_the_best_policy_is_that_of_the_best_evaluation(tmp_path):
@@ -59,7 +92,7 @@ def test_the_best_policy_is_that_of_the_best_evaluation(tmp_path):
             observation, _, *rest = super().step(action)
             return observation, pays[len(seen)], *rest
 
-    settings = TINY | {"eval_every": 1, "callback": lambda update: seen.append(update.policy)}
+    settings = TINY | {"eval_every": 1, "deliver": "last", "callback": lambda update: seen.append(update.policy)}
     run = upswing.train(Fickle, steps=72, out=tmp_path, **settings)
     assert list(run.metrics["eval_return"]) == [3, 9, 6]
     assert [same_arrays(run.best_policy, policy) for policy in seen] == [False, True, False]

@@ -1,14 +1,20 @@
 import os
+import sys
 
+import gymnasium
 import jax
 import numpy as np
 import pytest
+from fake_envs import TINY, Counter
+from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from small_runs import ROLLOUT, SMALL, same_arrays, train_small
 from thermostat import Thermostat
 
 import upswing
 from upswing.core.seeding import Stream, env_seeds, stream_key
 from upswing.storage.checkpoint import Checkpoint
+from upswing.storage.config_file import read_config
+from upswing.storage.metrics import read_metrics
 from upswing.storage.tensors import write_tensors
 
 
@@ -64,3 +70,32 @@ def test_a_seed_that_raises_or_crashes_stops_no_other(tmp_path):
 def test_seeds_cannot_share_an_instance(tmp_path):
     with pytest.raises(upswing.UpswingError, match="Each seed needs its own"):
         upswing.train_seeds(Thermostat(), seeds=2, out=tmp_path)
+
+
+def test_workers_get_an_id_that_the_script_registered_and_the_code_of_the_launch(tmp_path, monkeypatch):
+    class Doubled(gymnasium.RewardWrapper):
+        def reward(self, reward):
+            return 2 * reward
+
+    class Mine(Counter):
+        pass
+
+    for kind in (Mine, Doubled):
+        monkeypatch.setattr(sys.modules["__main__"], kind.__name__, kind, raising=False)
+    wrappers = (WrapperSpec("Doubled", "__main__:Doubled", {}),)
+    spec = EnvSpec("Mine-v0", "__main__:Mine", kwargs={"pay": 5}, additional_wrappers=wrappers)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    # Importing this file changes it, before any seed's process has started.
+    (exam := tmp_path / "exam.py").write_text(
+        "import pathlib, fake_envs\n"
+        "def make():\n"
+        "    return fake_envs.Counter(pay=3)\n"
+        "pathlib.Path(__file__).write_text('raise ValueError')"
+    )
+    settings = TINY | {"steps": 24, "score_episodes": 1, "eval_env": f"{exam}:make"}
+    (result,) = upswing.train_seeds(spec.id, seeds=1, out=tmp_path / "out", **settings)
+    assert (result.error, result.score) == (None, 3 * 6)
+    assert read_metrics(result.folder).arrays()["episode_return"].tolist() == [2 * 5 * 6]
+    assert read_config(result.folder / "config.toml")["env"] == "Mine-v0"
+    with pytest.raises(upswing.UpswingError, match=r"exam\.py changed"):
+        upswing.resume_seeds(tmp_path / "out", 48)

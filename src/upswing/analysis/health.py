@@ -7,39 +7,77 @@ import numpy as np
 
 from upswing.analysis.formatting import number
 from upswing.analysis.records import SMOOTHED_EPISODES, trailing_mean
+from upswing.analysis.remarks import on_constant_inputs
+from upswing.analysis.returns import without_spikes
 
 Columns = dict[str, np.ndarray]
 _LEAST_UPDATES = 8
+_MANY_TERMINATIONS = 0.1
 
 
-def findings(metrics: Columns, settings: dict[str, Any]) -> list[str]:
+def score_findings(metrics: Columns, summary: dict[str, Any]) -> list[str]:
+    """What a run's summary gives reason to doubt in its score."""
+    found = [f"The run failed: {summary['error']}"] if summary.get("outcome") == "failed" else []
+    found += summary.get("warnings", [])
+    if summary.get("capped"):
+        found.append(
+            f"{summary['capped']} of the score's episodes were cut at step {summary['capped_at']:,}, so the score "
+            "covers only that many steps of them. Set max_episode_steps or eval_max_steps."
+        )
+    if summary.get("gap"):
+        found.append(summary["gap"]["message"])
+    if _ending_early_pays(metrics, summary):
+        found.append(
+            f"{summary['terminated']:.0%} of the score's episodes terminated, and their returns are negative, so "
+            "ending an episode early raises its return. If terminating is a failure, such as a trip, the policy is "
+            "being paid to fail: add a reward for each step survived, or a penalty for terminating."
+        )
+    return [*found, *filter(None, [on_constant_inputs(summary.get("constant_inputs", []))])]
+
+
+def _ending_early_pays(metrics: Columns, summary: dict[str, Any]) -> bool:
+    if summary.get("terminated", 0) < _MANY_TERMINATIONS or np.median(summary["returns"]) >= 0:
+        return False
+    ended = metrics["episodes"] > 0
+    returns = np.r_[metrics["episode_return"][ended], summary["returns"]]
+    lengths = np.r_[metrics["episode_length"][ended], summary["lengths"]]
+    # Many envs call their fixed horizon a termination.
+    if not np.ptp(lengths):
+        return False
+    # A reward that is the same at every step asks for nothing but an early end, so that end is the goal.
+    cost = np.median((returns / lengths)[lengths >= np.median(lengths)])
+    is_a_race = np.mean(np.abs(returns - cost * lengths) <= 1.5 * abs(cost)) >= 0.9
+    successes = metrics.get("final_info/is_success", np.zeros(len(ended)))[ended][-_LEAST_UPDATES:]
+    return not (is_a_race or (len(successes) and np.median(successes) > summary["terminated"] / 2))
+
+
+def findings(metrics: Columns, settings: dict[str, Any], needs_sampling: bool = False) -> list[str]:
+    """With `needs_sampling`, a return that does not improve is already explained."""
     updates = len(metrics["step"])
     if updates < _LEAST_UPDATES:
         return [f"A run of under {_LEAST_UPDATES} updates is too short to judge. Raise steps, or lower rollout_steps."]
     warm_up = np.searchsorted(metrics["step"], settings.get("warm_up_steps") or 0)
     if updates - warm_up < _LEAST_UPDATES:
         return ["The run has hardly left its warm-up, in which the actor is still. Resume it, or lower warm_up_steps."]
-    return [*_returns(metrics), *_updates({name: column[warm_up:] for name, column in metrics.items()}, settings)]
+    trained = {name: column[warm_up:] for name, column in metrics.items()}
+    return [*_returns(metrics, needs_sampling), *_updates(trained, settings)]
 
 
-def _returns(metrics: Columns) -> Iterator[str]:
+def _returns(metrics: Columns, needs_sampling: bool) -> Iterator[str]:
     ended = metrics["episodes"] > 0
     if not ended.any():
         yield "No training episode ended. Give the env a time limit with max_episode_steps."
     if ended.sum() < _LEAST_UPDATES:
         return
-    returns = metrics["episode_return"][ended]
+    returns = without_spikes(metrics["episode_return"][ended])
     smooth = trailing_mean(returns, metrics["episodes"][ended], SMOOTHED_EPISODES)
     quarter, noise = len(returns) // 4, np.abs(np.diff(returns)).mean()
     first, last, peak = returns[:quarter].mean(), returns[-quarter:].mean(), smooth.max()
-    if not np.ptp(returns):
+    if not np.ptp(metrics["episode_return"][ended]):
         yield f"Every episode returned {number(first)}. If the reward is rare, raise entropy_weight or initial_std."
     elif peak - last > max((peak - smooth[0]) / 2, 3 * noise) and peak - smooth[0] > 3 * noise:
-        yield (
-            f"The return fell from a peak of {number(peak)} to {number(last)}. "
-            "Use best.safetensors, and lower learning_rate."
-        )
-    elif last - min(first, smooth[0]) < noise:
+        yield f"The return fell from a peak of {number(peak)} to {number(last)}. Lower learning_rate."
+    elif last - min(first, smooth[0]) <= noise and not needs_sampling:
         yield (
             f"The return did not clearly improve: {number(first)} in the first quarter and {number(last)} in the last. "
             "Run `upswing check`, train for longer, or try `upswing tune`."

@@ -11,6 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from upswing.analysis.returns import without_spikes
+
 Columns = dict[str, np.ndarray]
 _BLUE, _ORANGE = "#1f6fb2", "#d9730d"
 
@@ -23,6 +25,7 @@ def learning_curve(metrics: Columns, title: str) -> Figure:
     _line(axes, metrics, "eval_return", color=_ORANGE, label="evaluation (deterministic)", marker="o", markersize=4)
     if axes.lines:
         axes.legend(frameon=False, loc="best")
+        _frame_without_spikes(axes)
     else:
         axes.text(0.5, 0.5, "No episode has ended.", ha="center", transform=axes.transAxes)
     axes.set(xlabel="env steps", ylabel="return")
@@ -62,6 +65,13 @@ def _line(axes: Axes, metrics: Columns, name: str, **style: object) -> None:
     if present.any():
         style = {"marker": "." if present.sum() < 3 else "", "linewidth": 1.4, **style}
         axes.plot(metrics["step"][present], metrics[name][present], **style)  # type: ignore[arg-type]
+
+
+def _frame_without_spikes(axes: Axes) -> None:
+    """One absurd reward leaves the picture, and does not flatten the rest of it."""
+    usual = np.concatenate([without_spikes(np.asarray(line.get_ydata())) for line in axes.lines])
+    if span := np.ptp(usual):
+        axes.set_ylim(usual.min() - span / 20, usual.max() + span / 20)
 
 
 def _finish(axes: Axes, title: str, size: int) -> None:

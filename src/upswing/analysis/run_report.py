@@ -4,6 +4,7 @@ from pathlib import Path
 
 from upswing.analysis import health, plots
 from upswing.analysis.formatting import render
+from upswing.analysis.remarks import on_score
 from upswing.core import references
 from upswing.storage import run_folder
 from upswing.storage.config_file import read_config
@@ -36,14 +37,14 @@ def write_run_report(folder: Path, out: Path) -> list[str]:
     groups = _by_group(metrics)
     names = [f"{name}/{group}" for name in ("episode_return", *_DIAGNOSTICS) for group in list(groups)[:_MOST_GROUPS]]
     diagnostics = plots.as_bytes(plots.diagnostics(metrics, [x for x in names or _DIAGNOSTICS if x in metrics]), "png")
-    findings = [] if groups else health.findings(metrics, settings)
+    findings, needs_sampling = health.score_findings(metrics, summary), (summary.get("gap") or {}).get("needs_sampling")
+    findings += [] if groups else health.findings(metrics, settings, bool(needs_sampling))
     findings += [f"{group}: {found}" for group, own in groups.items() for found in health.findings(own, settings)]
-    if summary.get("outcome") == "failed":
-        findings.insert(0, f"The run failed: {summary['error']}")
     page = render(
         "run.html",
         title=title,
         summary=summary,
+        remarks=on_score(summary),
         settings=settings,
         curve=curve,
         diagnostics=diagnostics,

@@ -27,7 +27,7 @@ def declare(parser: Parser) -> None:
     parser.add_argument("--out", metavar="DIR", help="The run's folder. Left out: a new one under ./runs.")
     parser.add_argument("--config", metavar="FILE", help="A TOML file of settings. Flags win over it.")
     parser.add_argument("--overwrite", action="store_true", help="Replace the run that is already in --out.")
-    parser.add_argument("--video", action="store_true", help="Record the final policy in the run's folder.")
+    parser.add_argument("--video", action="store_true", help="Record the delivered policy in the run's folder.")
     parser.add_argument("--quiet", action="store_true", help="Show no progress.")
     parser.add_all_settings()
 
@@ -47,7 +47,7 @@ def run(options: dict[str, Any]) -> int | None:
     config = resolve_config(options, file)
     with contextlib.ExitStack() as resources:
         folder = Path(out).expanduser() if out else True
-        finished = begin(config, folder, overwrite, None, resources).run(None, not quiet)
+        finished = begin(config, folder, overwrite, resources).run(None, not quiet)
     print_run(finished)
     if video:
         _record(finished, config.env, config.env_settings)

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from upswing.settings.fields import Code, setting
 
-CODE_SETTINGS = ("env", "algo", "network", "surrogate")
+ENV_SETTINGS = ("env", "eval_env")
+CODE_SETTINGS = ("env", "algo", "network", "surrogate", "eval_env")
 """Those that may name a file of the user's."""
 PATH_SETTINGS = (*CODE_SETTINGS, "warm_start", "opponent")
 RANDOM_OPPONENT = "random"
@@ -24,12 +25,15 @@ class RunSettings:
     preset: bool = setting(True, "Use the env's tuned preset, where it has one.")
     warm_start: str | None = setting(None, "A run folder or policy file whose networks this run starts from.")
     target_return: float | None = setting(None, "Stop at the first evaluation whose mean return is at least this.")
-    time_budget: float | None = setting(None, "Stop after this many seconds of one train or resume call.", above=0)
+    time_budget: float | None = setting(
+        None, "Stop after this many seconds of one train or resume call, or of a study's run in all.", above=0
+    )
+    eval_env: object | None = setting(None, "The env of the evaluations and the score. Left out: the training env.")
     eval_every: int | None = setting(
         None, "Steps between evaluations; 0 for none. Left out: a tenth of steps, and at least 10000.", at_least=0
     )
     eval_episodes: int = setting(10, "Episodes in each evaluation during training.", at_least=1, at_most=10**6)
-    score_episodes: int = setting(20, "Fresh episodes that score the final policy.", at_least=0, at_most=10**6)
+    score_episodes: int = setting(20, "Fresh episodes that score the delivered policy.", at_least=0, at_most=10**6)
     eval_max_steps: int | None = setting(
         None,
         "Cut evaluation episodes here, if the env declares no time limit. Left out: only those that do not end.",

@@ -3,6 +3,7 @@
 import bisect
 import csv
 import io
+import itertools
 import math
 import os
 import time
@@ -13,7 +14,7 @@ import numpy as np
 
 from upswing.core.errors import StorageError
 from upswing.storage.files import write_atomically, writing
-from upswing.storage.run_folder import EVENTS, METRICS
+from upswing.storage.run_folder import EVENTS, METRICS, event_files
 
 _LEADING = ("step", "episode_return", "episode_length", "episodes", "eval_return")
 
@@ -45,6 +46,12 @@ class MetricsTable:
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: np.array(column) for name, column in self.columns.items()}
+
+    def last_returns(self, rows: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The mean return and the number of episodes, in the last `rows` of the rows in which any ended."""
+        pairs = zip(reversed(self.columns["episode_return"]), reversed(self.columns["episodes"]), strict=True)
+        ended = np.array(list(itertools.islice((pair for pair in pairs if pair[1] > 0), rows))[::-1]).reshape(-1, 2)
+        return ended[:, 0], ended[:, 1]
 
     def recent_return(self, episodes: int) -> tuple[float, int]:
         """The mean training return over the last rows that hold `episodes` episodes, and how many they do hold."""
@@ -86,14 +93,17 @@ def read_columns(folder: Path, names: tuple[str, ...]) -> np.ndarray:
 
 
 class MetricsWriter:
-    """Keeps the files equal to a table. It starts by rewriting them, which drops rows from after a checkpoint."""
+    """Keeps the files equal to a table. It starts by dropping any rows from after the table's last."""
 
     def __init__(self, folder: Path, table: MetricsTable, tensorboard: bool) -> None:
         self.path, self.table = folder / METRICS, table
-        self._events = _EventFile(folder / EVENTS) if tensorboard else None
         self.rewrite()
-        for index in range(len(table)) if self._events else ():
-            self._write_event(index)
+        # Earlier event files stay as they are, with their true times.
+        logged = len(table) if event_files(folder) else 0
+        next_step = int(table.columns["step"][logged - 1]) + 1 if logged else 0
+        self._events = _EventFile(folder, next_step) if tensorboard else None
+        for index in range(logged, len(table)) if self._events else ():
+            self._write_event(index, table.columns["seconds"][-1] - table.columns["seconds"][index])
 
     def rewrite(self) -> None:
         self._width = len(self.table.columns)
@@ -121,25 +131,29 @@ class MetricsWriter:
         values = self.table.row(index).values()
         return ["" if math.isnan(v) else f"{v:.0f}" if v.is_integer() and abs(v) < 1e15 else f"{v:.9g}" for v in values]
 
-    def _write_event(self, index: int) -> None:
+    def _write_event(self, index: int, seconds_ago: float = 0.0) -> None:
         if self._events:
-            self._events.write(self.table.row(index))
+            self._events.write(self.table.row(index), time.time() - seconds_ago)
 
 
 class _EventFile:
     """tensorboardX's records, without its writer's thread, queue and habit of naming files after the host."""
 
-    def __init__(self, path: Path) -> None:
-        from tensorboardX.proto.event_pb2 import Event
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
         from tensorboardX.record_writer import RecordWriter
 
-        self.path, self._event = path, Event
-        with writing(path):
-            self._records = RecordWriter(str(path.absolute()))
+        # TensorBoard never reads a file again from its start, and moves on only to one whose name sorts later.
+        self.path, self._event = folder / f"{EVENTS}.{time.time_ns() // 1000}", Event
+        # This makes it drop what it has from this step on.
+        start = Event(wall_time=time.time(), step=first_step, session_log=SessionLog(status=SessionLog.START))
+        with writing(self.path):
+            self._records = RecordWriter(str(self.path.absolute()))
             self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+            self._records.write(start.SerializeToString())
 
-    def write(self, row: dict[str, float]) -> None:
-        event = self._event(wall_time=time.time(), step=int(row.pop("step")))
+    def write(self, row: dict[str, float], wall_time: float) -> None:
+        event = self._event(wall_time=wall_time, step=int(row.pop("step")))
         for name, value in row.items():
             if not math.isnan(value):
                 event.summary.value.add(tag=name, simple_value=value)

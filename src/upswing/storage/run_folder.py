@@ -17,16 +17,24 @@ from upswing.storage.files import check_version, write_atomically, writing
 CONFIG = "config.toml"
 METRICS = "metrics.csv"
 POLICY = "policy.safetensors"
+LAST = "last.safetensors"
 BEST = "best.safetensors"
+PEAK = "training-peak.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
+CODE = "code.json"
+NEXT_CONFIG = "next-config.toml"
+"""The settings of a seed that is to replace the run in its folder, until it has made an update."""
 SUMMARY = "summary.json"
 CURVE = "curve.png"
 REPORT = "report.html"
 ANIMATION = "policy.gif"
 EVENTS = "events.out.tfevents.upswing"
+"""Each `train` or `resume` adds its start time to this name."""
 SNAPSHOTS = tuple(f"snapshot-{tenth}.safetensors" for tenth in range(10))
+POLICIES = (POLICY, LAST, BEST, PEAK, *SNAPSHOTS)
+RESULTS = (SUMMARY, CURVE, REPORT)
 # A policy with no checkpoint is refused on resuming, so clearing takes the policy first.
-FILES = (SUMMARY, POLICY, BEST, *SNAPSHOTS, CHECKPOINT, METRICS, CURVE, REPORT, ANIMATION, EVENTS, CONFIG)
+FILES = (*RESULTS, *POLICIES, CHECKPOINT, ANIMATION, EVENTS, CODE, METRICS, NEXT_CONFIG, CONFIG)
 
 INDEX, TUNING = "study.json", "tuning.json"
 """These mark a folder as a study's or a search's."""
@@ -56,6 +64,10 @@ def refuse_collection(folder: Path) -> None:
     """For a command that takes one run."""
     if seeds := seed_folders(folder):
         raise StorageError(f"{folder} holds several seeds, and is not one run. Name one, such as {seeds[0]}.")
+    refuse_study(folder)
+
+
+def refuse_study(folder: Path) -> None:
     for mark, command in ((INDEX, "study"), (TUNING, "tune")):
         if (folder / mark).exists():
             raise StorageError(
@@ -68,27 +80,57 @@ def resume_command(folder: Path) -> str:
     return f"upswing resume {shlex.quote(str(folder))}"
 
 
-def refuse_existing(folder: Path) -> None:
+def holds_run(folder: Path) -> bool:
+    """Whether upswing wrote a run here. A config.toml alone may be the user's, even if it is a copy of a run's."""
+    if not (folder / CONFIG).is_file():
+        return False
+    with writing(folder):
+        is_ours = b"format_version" in (folder / CONFIG).read_bytes()
+    begun = any((folder / name).exists() for name in (METRICS, CODE, CHECKPOINT))
+    return is_ours and (begun or bool(re.fullmatch(r"seed-\d+", folder.name)))
+
+
+def refuse_existing(folder: Path, overwrite: bool = False) -> None:
+    """A new run may replace a run if told to, and never a file that upswing did not write."""
     if folder.exists() and not folder.is_dir():
         raise StorageError(f"{folder} is a file. Choose a folder for the run.")
-    if found := [name for name in FILES if (folder / name).exists()]:
+    found = own_files(folder)
+    if found and not holds_run(folder):
         raise StorageError(
-            f"{folder} already holds a run's files ({found[-1]}). Choose another folder, continue the run with "
+            f"{found[-1]} is not part of a run, and a run in {folder} would replace it. "
+            "Choose another folder, or move that file."
+        )
+    if found and not overwrite:
+        raise StorageError(
+            f"{folder} already holds a run's files ({found[-1].name}). Choose another folder, continue the run with "
             f"`{resume_command(folder)}`, or replace it with --overwrite (overwrite=True in Python)."
         )
 
 
 def own_files(folder: Path) -> list[Path]:
     """The files of the run that is in `folder`, in the order in which they can safely be removed."""
-    return [folder / name for name in FILES if (folder / name).exists()]
+    paths = (event_files(folder) if name == EVENTS else [folder / name] for name in FILES)
+    return [path for path in itertools.chain.from_iterable(paths) if path.exists()]
+
+
+def event_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob(f"{EVENTS}*"))
+
+
+def config_to_run(folder: Path) -> Path:
+    return folder / (NEXT_CONFIG if (folder / NEXT_CONFIG).exists() else CONFIG)
 
 
 def clear(folder: Path, keep_config: bool = False) -> None:
     """Remove a run's own files, and nothing else."""
+    kept = (NEXT_CONFIG, CONFIG) if keep_config else ()
+    remove(folder, *(path.name for path in own_files(folder) if path.name not in kept))
+
+
+def remove(folder: Path, *names: str) -> None:
     with writing(folder):
-        for name in FILES:
-            if name != CONFIG or not keep_config:
-                (folder / name).unlink(missing_ok=True)
+        for name in names:
+            (folder / name).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -131,5 +173,6 @@ def record_failure(folder: Path, error: str) -> None:
     """For a run that could not say so itself, because it never started or its process died."""
     with contextlib.suppress(StorageError), locked(folder):
         earlier = read_summary(folder) if (folder / SUMMARY).exists() else {}
-        if not has_ended(earlier):
+        # A run that was to be replaced had no part in the failure.
+        if not has_ended(earlier) and not (folder / NEXT_CONFIG).exists():
             write_summary(folder, earlier | {"outcome": "failed", "error": error})

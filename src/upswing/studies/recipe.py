@@ -12,14 +12,17 @@ import cloudpickle
 
 from upswing.core import references
 from upswing.core.errors import SettingError
+from upswing.core.fingerprint import Fingerprint
 from upswing.core.user_files import Code, code_behind, modules_behind
 from upswing.envs.maker import find_spec
-from upswing.settings.run import CODE_SETTINGS, PATH_SETTINGS, RANDOM_OPPONENT, without_incidentals
+from upswing.settings.run import PATH_SETTINGS, RANDOM_OPPONENT, without_incidentals
 from upswing.storage import run_folder
 from upswing.storage.config_file import write_config
 from upswing.storage.policy_file import policy_path
 from upswing.storage.study_folder import in_present_terms
 from upswing.training.config import Config
+from upswing.training.registration import Registration
+from upswing.training.user_code import named_code
 
 _MOST_BYTES = 200 * 10**6
 
@@ -38,21 +41,18 @@ class Recipe:
         else:
             references.load(config.env)
         references.load(config.network.network)
+        named_code(config)
         return cls(config, listed)
 
     @functools.cached_property
     def code(self) -> list[Code]:
-        stored = self.config.stored()
-        named = [stored[name] for name in CODE_SETTINGS if name in stored]
-        if isinstance(env := self.config.env, str) and not references.is_reference(env):
-            named.append(references.name_of(find_spec(env).entry_point))
         try:
             imported = [f"{module}:" for module in modules_behind(self.config.unnamed())]
         except Exception as error:
             raise SettingError(
                 f"The env or a setting cannot be sent to a worker: {error}. Put it in a file."
             ) from error
-        return code_behind(named + imported)
+        return code_behind(named_code(self.config) + imported)
 
     @functools.cached_property
     def files(self) -> tuple[Path, ...]:
@@ -69,9 +69,11 @@ class Recipe:
         for name in PATH_SETTINGS:
             if name in settings:
                 settings[name] = Path(settings[name]).name
-        objects = b"".join(map(_describe, self.config.unnamed().values()))
-        if self.files or objects:
-            settings["code"] = hashlib.sha256(self.file_digests + objects).hexdigest()[:16]
+        if self.files:
+            settings["code"] = hashlib.sha256(self.file_digests).hexdigest()[:16]
+        if objects := self.config.unnamed():
+            parts = ((one.code, one.arguments) if isinstance(one, Registration) else one for one in objects.values())
+            settings["objects"] = Fingerprint(parts, state=True).digest[:16]
         return json.loads(json.dumps(settings, default=str))
 
     @functools.cached_property
@@ -83,9 +85,16 @@ class Recipe:
 
     def differences(self, earlier: dict[str, Any]) -> list[str]:
         """A setting that an earlier release did not have is a difference only if the user now gives it."""
+        if "deliver" not in earlier and earlier.get("code") == self._code_in_0_1():
+            earlier = earlier | {"code": self.identity.get("code")}
         earlier = in_present_terms(earlier, self.identity)
         names = earlier.keys() | (self.identity.keys() & {"code", *self.config.given})
         return sorted(name for name in names if earlier.get(name) != self.identity.get(name))
+
+    def _code_in_0_1(self) -> str | None:
+        """The digest that upswing 0.1 stored, which also covered a part of each Python object."""
+        objects = b"".join(map(_describe, self.config.placeholders().values()))
+        return hashlib.sha256(self.file_digests + objects).hexdigest()[:16] if self.files or objects else None
 
     def prepare(self, folder: Path, seed: int) -> None:
         """With its config on the disk, starting a run is resuming it."""

@@ -16,8 +16,9 @@ from upswing.core import references
 from upswing.core.errors import SettingError, nearest
 from upswing.settings.algorithms import DEFAULT_ALGORITHM
 from upswing.settings.fields import settings_of
-from upswing.settings.run import INITIAL_STD, RANDOM_OPPONENT, EnvSettings, NetworkSettings, RunSettings
+from upswing.settings.run import ENV_SETTINGS, INITIAL_STD, RANDOM_OPPONENT, EnvSettings, NetworkSettings, RunSettings
 from upswing.storage.config_file import read_config, storable
+from upswing.training.registration import Registration
 
 # What other libraries call our settings. These only steer the suggestion in an error.
 _FAMILIAR_NAMES = {
@@ -53,12 +54,18 @@ class Config:
         return values
 
     def stored(self) -> dict[str, Any]:
-        """Every setting, as config.toml holds it."""
-        return {name: storable(value) for name, value in self.values().items()}
+        """Every setting, as config.toml holds it. It names an eval_env only if the run has one."""
+        absent = ["eval_env"] if self.run.eval_env is None else []
+        return {name: storable(value) for name, value in self.values().items() if name not in absent}
 
-    def unnamed(self) -> dict[str, Any]:
+    def placeholders(self) -> dict[str, Any]:
         """The Python objects that config.toml cannot name, and that resuming must be given again."""
         return {name: value for name, value in self.values().items() if references.is_placeholder(storable(value))}
+
+    def unnamed(self) -> dict[str, Any]:
+        """All that another process needs beside config.toml: the placeholders' objects, and what each id stands for."""
+        found = {name: Registration.of(value) for name, value in self.values().items() if name in ENV_SETTINGS}
+        return self.placeholders() | {name: registration for name, registration in found.items() if registration}
 
     def with_lanes(self, lanes: int | None, env_name: str) -> "Config":
         """Fit an env whose number of copies is fixed. The rollout keeps its size unless the user set its length."""
@@ -77,7 +84,8 @@ class Config:
 
 def resolve_config(given: dict[str, Any], file: str | os.PathLike[str] | None = None) -> Config:
     values = (read_config(Path(file).expanduser()) if file else {}) | {
-        k: references.anchor(v) for k, v in given.items()
+        name: value.install() if isinstance(value, Registration) else references.anchor(value)
+        for name, value in given.items()
     }
     for name, value in values.items():
         if references.is_placeholder(value):
@@ -113,6 +121,8 @@ def resolve_config(given: dict[str, Any], file: str | os.PathLike[str] | None = 
     if env_settings.opponent not in (None, RANDOM_OPPONENT):
         opponent = str(Path(env_settings.opponent).expanduser().resolve())
         env_settings = dataclasses.replace(env_settings, opponent=opponent)
+    if run.eval_env is None:
+        chosen -= {"eval_env"}
     return Config(env, algo, run, env_settings, network, algorithm, chosen)
 
 

@@ -8,19 +8,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from upswing.analysis.gap import Gap, find_gap
+from upswing.analysis.remarks import on_constant_inputs
+from upswing.collect.scoring import Evaluation
 from upswing.core import references
 from upswing.core.errors import StorageError, UpswingError
-from upswing.networks.policy import Policy
-from upswing.networks.team import Team
+from upswing.core.seeding import Stream
 from upswing.storage import run_folder
 from upswing.storage.checkpoint import Checkpoint, RunState
 from upswing.storage.metrics import MetricsTable, read_metrics
-from upswing.storage.policy_file import load_policy, read_origin
+from upswing.training.delivery import Delivery, Shortlist
 from upswing.training.engine import Engine
 from upswing.training.progress import Show, show_progress
 from upswing.training.recorder import Recorder
 from upswing.training.run import Run, Update
-from upswing.training.signals import Terminated, stop_signals
+from upswing.training.signals import Terminated, stop_signals, uninterrupted
+from upswing.training.user_code import UserCode
 
 Callback = Callable[[Update], Any]
 _SHOWN_EPISODES = 20
@@ -28,27 +31,39 @@ _log = logging.getLogger("upswing")
 
 
 class Loop:
-    """`state` is always the last whole iteration, so it can be saved whatever interrupts the next."""
+    """`state` is always the last whole iteration, so it can be saved whatever interrupts the next.
+
+    A folder that holds a run, which this one continues or replaces, is left as it is until there is an update or a
+    score to put in it. `spent` is the part of the time budget that is already used.
+    """
 
     def __init__(
-        self, engine: Engine, folder: Path | None, checkpoint: Checkpoint | None, resources: contextlib.ExitStack
+        self,
+        engine: Engine,
+        code: UserCode,
+        folder: Path | None,
+        checkpoint: Checkpoint | None,
+        resources: contextlib.ExitStack,
+        spent: float = 0.0,
     ) -> None:
-        self.engine, self.config, self.resources = engine, engine.config, resources
-        self._began = time.perf_counter()
-        self.table = MetricsTable()
+        self.engine, self.config, self.code, self.folder = engine, engine.config, code, folder
         self.recorder: Recorder | None = None
-        self.best: tuple[float, Policy | Team, int] | None = None
         self.stopped = False
-        # The folder of an existing run is touched only once its checkpoint is known to fit.
-        if checkpoint:
-            self.state = engine.start(checkpoint)
-            self._read_back(checkpoint.path.parent)
-        if folder:
+        self._resources, self._continues = resources, checkpoint is not None
+        self._began = time.perf_counter() - spent
+        self._is_saved = False
+        self.table = MetricsTable()
+        if folder and not checkpoint and run_folder.own_files(folder) in ([], [folder / run_folder.CONFIG]):
             self._record_in(folder)
-        if not checkpoint:
-            self.state = engine.start(None)
-            if self.recorder and self.config.run.warm_start:
-                self.recorder.checkpoint(self.state)
+        self.state = engine.start(checkpoint)
+        if checkpoint and (checkpoint.path.parent / run_folder.METRICS).exists():
+            self.table = read_metrics(checkpoint.path.parent, self.state.iteration)
+            self.table.drop_after(self.state.step)
+        self.shortlist = Shortlist(engine, self.table)
+        if checkpoint:
+            self.shortlist.read_back(checkpoint.path.parent, engine.policy(self.state))
+        elif self.recorder and self.config.run.warm_start:
+            self.recorder.checkpoint(self.state, self.shortlist)
 
     @property
     def title(self) -> str:
@@ -70,10 +85,17 @@ class Loop:
     def recent_return(self) -> float:
         return self.table.recent_return(_SHOWN_EPISODES)[0]
 
+    def note_changes(self, changes: list[str]) -> None:
+        """Keep it on record that the run did not train on one task with one set of settings."""
+        note = f"At step {self.state.step:,} the run was resumed with changes: {'; '.join(changes)}."
+        self.state = self.state._replace(warnings=(*self.state.warnings, note))
+        self.shortlist.forget_training_returns()
+
     def run(self, callback: Callback | None, progress: bool | Show) -> Run:
         """Train to the end. `progress` says whether to show it, or is the function that does."""
         with stop_signals() as raise_pending:
             try:
+                raise_pending()
                 with show_progress(self.title, self.config.run.steps, progress) as show:
                     while not (outcome := self.outcome):
                         self.accept(*self.engine.advance(self.state), callback)
@@ -86,40 +108,61 @@ class Loop:
 
     def accept(self, state: RunState, row: dict[str, float], callback: Callback | None = None) -> None:
         """Evaluate and record a new state, and make it the current one."""
-        run, policy = self.config.run, self.engine.policy(state)
+        run, policy, earlier = self.config.run, self.engine.policy(state), self.state
         every = run.eval_every or 1
-        if self.engine.evaluates and (state.step // every > self.state.step // every or state.step >= run.steps):
-            row["eval_return"] = self.engine.evaluate(policy).mean_return
-            self._keep_if_best(row["eval_return"], policy, state.step)
-        self.table.append(row)
-        for warning in state.warnings[len(self.state.warnings) :]:
+        if self.engine.evaluates and (state.step // every > earlier.step // every or state.step >= run.steps):
+            row["eval_return"] = self.shortlist.evaluate(policy, state.step)
+        for warning in state.warnings[len(earlier.warnings) :]:
             _log.warning(f"{self.title}: {warning}")
-        if self.recorder:
-            self.recorder.metrics.write_last_row()
-            if state.snapshots is not self.state.snapshots:
-                self.recorder.snapshots(state.snapshots)
-        self.state = state._replace(reached_target=self._reached_target(row))
-        if self.recorder and self.recorder.checkpoint_is_due():
-            self.recorder.checkpoint(self.state)
+        with uninterrupted():
+            takes_over = self._take_over()
+            self.table.append(row)
+            self.shortlist.note_training(self.engine.policy(earlier), earlier.step)
+            if self.recorder:
+                self.recorder.metrics.write_last_row()
+                if "eval_return" in row:
+                    self.recorder.candidates(self.shortlist)
+                if state.snapshots is not earlier.snapshots:
+                    self.recorder.snapshots(state.snapshots)
+            self.state = state._replace(reached_target=self._reached_target(row))
+            if self.recorder and (takes_over or self.recorder.checkpoint_is_due()):
+                self.recorder.checkpoint(self.state, self.shortlist)
         if callback:
             callback(update := Update(state.step, self.table.row(-1), policy))
             self.stopped = update.stopped
 
     def finish(self, outcome: str) -> Run:
-        state, policy = self.state, self.engine.policy(self.state)
+        state, last = self.state, self._last()
+        # Episodes can take long, or crash the process.
         if self.recorder:
-            self._save(self.recorder)
-        evaluation = self.engine.score(policy)
+            self._save(self.recorder, last)
+        delivery = self.shortlist.choose(last.policy, last.step)
+        evaluation = self.engine.score(delivery.policy)
+        gap = self._find_gap(delivery, evaluation) if evaluation else None
+        with uninterrupted():
+            takes_over = self._take_over()
+            if self.recorder:
+                if takes_over or delivery.policy is not last.policy:
+                    self._save(self.recorder, delivery)
+                self.recorder.summary(state, outcome, delivery, evaluation, gap)
+                self._is_saved = True
+        for remark in (on_constant_inputs(delivery.policy.constant_inputs()), gap and gap.message):
+            if remark:
+                _log.warning(f"{self.title}: {remark}")
+        if delivery.which != "last":
+            _log.warning(f"{self.title}: The run delivers {delivery}.")
         if self.recorder:
-            self.recorder.summary(state, outcome, evaluation)
             self.recorder.report()
         return Run(
-            folder=self.recorder.folder if self.recorder else None,
+            folder=self.folder,
             steps=state.step,
             outcome=outcome,
             evaluation=evaluation,
-            policy=policy,
-            best_policy=self.best[1] if self.best else policy,
+            delivery=delivery,
+            gap=gap,
+            warnings=state.warnings,
+            last_policy=last.policy,
+            best_policy=(self.shortlist.best or delivery).policy,
             metrics=self.table.arrays(),
             settings=self.config.stored(),
             seconds=self.engine.clock.split(),
@@ -131,16 +174,12 @@ class Loop:
         interrupted = isinstance(error, KeyboardInterrupt | Terminated)
         self.table.drop_after(self.state.step)
         try:
-            if self.recorder is None and interrupted and self.state.step:
-                self._record_in(run_folder.new_folder(*self.title.split()))
-                if self.best:
-                    self._write_best(*self.best)
-            if self.recorder is None:
-                return
-            self.recorder.metrics.rewrite()
-            self._save(self.recorder)
-            self.recorder.summary(self.state, "interrupted" if interrupted else "failed", error=str(error))
-            note = f"Saved at step {self.state.step:,}."
+            with uninterrupted():
+                if self.folder is None and interrupted and self.state.step:
+                    self._record_in(run_folder.new_folder(*self.title.split()))
+                if self.folder is None:
+                    return
+                note = self._save_unfinished("interrupted" if interrupted else "failed", str(error))
         except UpswingError as failure:
             note = f"{'' if isinstance(error, StorageError) else f'{failure} '}Any earlier checkpoint is intact."
         if self.recorder:
@@ -150,34 +189,53 @@ class Loop:
         else:
             error.add_note(note)
 
+    def _save_unfinished(self, outcome: str, error: str) -> str:
+        if self.recorder is None:
+            return f"The run in {self.folder} is as it was."
+        note = f"Saved at step {self.state.step:,}."
+        if not self._is_saved:
+            self.recorder.metrics.rewrite()
+            self._save(self.recorder, self._last())
+            self.recorder.summary(self.state, outcome, self._last(), error=error)
+            if self.engine.evaluates and (rival := self.shortlist.doubt()):
+                note += f" {run_folder.BEST}, from step {rival.step:,}, evaluated better than the latest policy."
+        return note
+
+    def _last(self) -> Delivery:
+        return Delivery(self.engine.policy(self.state), self.state.step)
+
+    def _take_over(self) -> bool:
+        """Start writing to a folder that has been left as it was. False if there is no such folder."""
+        if self.recorder or self.folder is None:
+            return False
+        self._record_in(self.folder)
+        return True
+
     def _record_in(self, folder: Path) -> None:
-        self.recorder = Recorder(folder, self.config, self.engine.source.name, self.table, self.engine.clock)
-        self.resources.callback(self.recorder.metrics.close)
+        name, clock = self.engine.source.name, self.engine.clock
+        self.recorder = Recorder(folder, self.config, self.code, name, self.table, clock, self._continues)
+        self.folder = folder
+        self._resources.callback(self.recorder.metrics.close)
 
-    def _read_back(self, folder: Path) -> None:
-        if (folder / run_folder.METRICS).exists():
-            self.table = read_metrics(folder, self.state.iteration)
-            self.table.drop_after(self.state.step)
-        best = folder / run_folder.BEST
-        if best.exists() and (origin := read_origin(best)).get("eval_return") is not None:
-            self.best = origin["eval_return"], load_policy(best, network=self.config.network.network), origin["step"]
-
-    def _save(self, recorder: Recorder) -> None:
-        recorder.checkpoint(self.state)
-        for name in (run_folder.POLICY, *([] if self.best else [run_folder.BEST])):
-            recorder.policy(name, self.engine.policy(self.state), self.state.step)
+    def _save(self, recorder: Recorder, delivery: Delivery) -> None:
+        recorder.checkpoint(self.state, self.shortlist)
+        recorder.policy(run_folder.LAST, self.engine.policy(self.state), self.state.step)
+        for name in (run_folder.POLICY, *([] if self.shortlist.best else [run_folder.BEST])):
+            recorder.policy(name, delivery.policy, delivery.step)
         if self.state.snapshots:
             recorder.snapshots(self.state.snapshots)
 
-    def _keep_if_best(self, eval_return: float, policy: Policy | Team, step: int) -> None:
-        # A tie goes to the later policy, which has had more training.
-        if self.best is None or (eval_return, step) >= (self.best[0], self.best[2]):
-            self.best = eval_return, policy, step
-            self._write_best(*self.best)
+    def _find_gap(self, delivery: Delivery, evaluation: Evaluation) -> Gap | None:
+        # Self-play trains against other opponents than the score's, and a cut episode has only part of its return.
+        if self.config.env_settings.self_play or evaluation.capped:
+            return None
+        metrics, episodes = self.table.arrays(), min(len(evaluation.returns), self.config.run.eval_episodes)
+        so_far = {name: column[metrics["step"] <= delivery.step] for name, column in metrics.items()}
 
-    def _write_best(self, eval_return: float, policy: Policy | Team, step: int) -> None:
-        if self.recorder:
-            self.recorder.policy(run_folder.BEST, policy, step, eval_return)
+        def play_sampled() -> list[float]:
+            return self.engine.play(delivery.policy, episodes, Stream.SCORE, sample=True).returns
+
+        return find_gap(so_far, evaluation.returns, play_sampled, self.config.stored())
 
     def _reached_target(self, row: dict[str, float]) -> bool:
         run = self.config.run

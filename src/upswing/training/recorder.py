@@ -1,9 +1,11 @@
 """Keeping a run's folder up to date."""
 
+import dataclasses
 import importlib.metadata
 from pathlib import Path
 from typing import Any
 
+from upswing.analysis.gap import Gap
 from upswing.collect.scoring import Evaluation
 from upswing.core.clock import Clock
 from upswing.networks.policy import Policy
@@ -14,49 +16,86 @@ from upswing.storage.config_file import write_config
 from upswing.storage.metrics import MetricsTable, MetricsWriter
 from upswing.storage.policy_file import write_policy
 from upswing.training.config import Config
+from upswing.training.delivery import Candidate, Delivery, Shortlist
 from upswing.training.self_play import Snapshots
+from upswing.training.user_code import UserCode
 
 
 class Recorder:
-    """The caller holds the folder's lock."""
+    """Making one takes the folder over, from the run that it `continues` or replaces. The caller holds its lock."""
 
-    def __init__(self, folder: Path, config: Config, env_name: str, table: MetricsTable, clock: Clock) -> None:
-        self.folder, self.config, self.env_name, self.clock = folder, config, env_name, clock
+    def __init__(
+        self,
+        folder: Path,
+        config: Config,
+        code: UserCode,
+        env_name: str,
+        table: MetricsTable,
+        clock: Clock,
+        continues: bool,
+    ) -> None:
+        self.folder, self.config, self.code, self.env_name, self.clock = folder, config, code, env_name, clock
+        # The old results go before the new settings come, so that no kill can leave the two together.
+        if continues:
+            run_folder.remove(folder, *run_folder.RESULTS, run_folder.PEAK)
+        else:
+            run_folder.clear(folder, keep_config=True)
         write_config(folder / run_folder.CONFIG, config.stored())
+        run_folder.remove(folder, run_folder.NEXT_CONFIG)
+        code.write(folder)
         self.metrics = MetricsWriter(folder, table, config.run.tensorboard)
         self._checkpointed = clock.split()["total"]
+        self._written: dict[str, Candidate] = {}
 
     def checkpoint_is_due(self) -> bool:
         return self.clock.split()["total"] - self._checkpointed >= self.config.run.checkpoint_every
 
-    def checkpoint(self, state: RunState) -> None:
+    def checkpoint(self, state: RunState, shortlist: Shortlist) -> None:
+        self.candidates(shortlist)
         self.metrics.sync()
         write_checkpoint(self.folder / run_folder.CHECKPOINT, state, self.config.run.seed, self.clock)
         self._checkpointed = self.clock.split()["total"]
 
-    def policy(self, name: str, policy: Policy | Team, step: int, eval_return: float | None = None) -> None:
-        write_policy(self.folder / name, policy, {"env": self.env_name, "step": step, "eval_return": eval_return})
+    def candidates(self, shortlist: Shortlist) -> None:
+        for name, (candidate, key) in shortlist.files().items():
+            if self._written.get(name) is not candidate:
+                self.policy(name, candidate.policy, candidate.step, **{key: candidate.mean_return})
+                self._written[name] = candidate
+
+    def policy(self, name: str, policy: Policy | Team, step: int, **returns: float) -> None:
+        write_policy(self.folder / name, policy, {"env": self.env_name, "step": step, "eval_return": None, **returns})
 
     def snapshots(self, snapshots: Snapshots) -> None:
         for name, policy, step in zip(run_folder.SNAPSHOTS, snapshots.policies, snapshots.steps, strict=True):
             if step >= 0:
                 self.policy(name, policy, int(step))
 
-    def summary(self, state: RunState, outcome: str, evaluation: Evaluation | None = None, **more: Any) -> None:
+    def summary(
+        self,
+        state: RunState,
+        outcome: str,
+        delivery: Delivery,
+        evaluation: Evaluation | None = None,
+        gap: Gap | None = None,
+        **more: Any,
+    ) -> None:
         summary = {
             "env": self.env_name,
             "outcome": outcome,
             "steps": state.step,
-            "score": evaluation.mean_return if evaluation else None,
-            "returns": evaluation.returns if evaluation else [],
-            **({"agent_returns": evaluation.agent_returns} if evaluation and evaluation.agent_returns else {}),
+            "delivered": {"policy": delivery.which, "step": delivery.step, "reason": delivery.reason},
+            **(_score(evaluation) if evaluation else {"score": None, "returns": []}),
+            "gap": gap and dataclasses.asdict(gap),
+            "warnings": state.warnings,
+            "constant_inputs": delivery.policy.constant_inputs(),
+            "code": self.code.digest,
             "seconds": self.clock.split(),
             "versions": {name: importlib.metadata.version(name) for name in ("upswing", "jax", "gymnasium")},
         }
         run_folder.write_summary(self.folder, summary | more)
 
     def resume_command(self) -> str:
-        if unnamed := self.config.unnamed():
+        if unnamed := self.config.placeholders():
             return f"upswing.resume({str(self.folder)!r}, {', '.join(f'{name}=...' for name in unnamed)})"
         return run_folder.resume_command(self.folder)
 
@@ -66,3 +105,15 @@ class Recorder:
             from upswing.analysis.run_report import write_run_report
 
             write_run_report(self.folder, self.folder)
+
+
+def _score(evaluation: Evaluation) -> dict[str, Any]:
+    return {
+        "score": evaluation.mean_return,
+        "returns": evaluation.returns,
+        "lengths": evaluation.lengths,
+        "terminated": evaluation.terminated,
+        "capped": evaluation.capped,
+        "capped_at": max(evaluation.lengths) if evaluation.capped else None,
+        **({"agent_returns": evaluation.agent_returns} if evaluation.agent_returns else {}),
+    }

@@ -8,12 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from upswing.analysis.gap import Gap
 from upswing.collect.scoring import Evaluation
 from upswing.core.errors import UpswingError
 from upswing.core.spaces import MASK, MASK_KEY, STATE, Arrays, Layout
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
 from upswing.storage.checkpoint import LearnerState
+from upswing.training.delivery import Delivery
 
 
 @dataclass
@@ -37,24 +39,35 @@ class Run:
     outcome: str
     """finished, target-reached, time-budget or stopped."""
     evaluation: Evaluation | None
-    """The final policy's deterministic episodes."""
-    policy: Policy | Team = field(repr=False)
+    """The delivered policy's deterministic episodes."""
+    delivery: Delivery
+    """Which policy was delivered, and why."""
+    gap: Gap | None
+    """Set if the score is far from the training return."""
+    warnings: tuple[str, ...]
+    last_policy: Policy | Team = field(repr=False)
     best_policy: Policy | Team = field(repr=False)
-    """The policy of the best evaluation during training, or the final one if there was none."""
+    """The policy of the best evaluation during training, or the delivered one if there was none."""
     metrics: dict[str, np.ndarray] = field(repr=False)
     settings: dict[str, Any] = field(repr=False)
     seconds: dict[str, float] = field(repr=False)
     _learner: LearnerState | None = field(repr=False)
 
     @property
+    def policy(self) -> Policy | Team:
+        """The delivered policy: the last, unless an earlier one is clearly better."""
+        return self.delivery.policy
+
+    @property
     def score(self) -> float | None:
-        """The final policy's mean deterministic return on fresh episodes."""
+        """The delivered policy's mean deterministic return on fresh episodes."""
         return self.evaluation.mean_return if self.evaluation else None
 
     def value(self, observation: Any) -> float:
         """The critic's estimate of the discounted return from one raw observation, in the reward's own units.
 
-        For a policy that recalls the past, the observation counts as an episode's first.
+        It is an estimate for the last policy, whose critic it is. For a policy that recalls the past, the observation
+        counts as an episode's first.
         """
         encoders = self._learner.agent.encoders if self._learner else ()
         layout = Layout(tuple(leaf for encoder in encoders if encoder for leaf in encoder.layout.leaves))
@@ -64,7 +77,10 @@ class Run:
         layout.write(observation, arrays, 0)
         if policy.masked and isinstance(observation, Mapping) and MASK_KEY in observation:
             arrays[MASK] = policy.action_layout.read_mask(observation[MASK_KEY])[None]
-        return float(_value(self._learner, policy.recall.begin(arrays)))
+        view = policy.recall.begin(arrays)
+        for encoder in filter(None, jax.device_get(encoders)):
+            view = encoder.centred(view)
+        return float(_value(self._learner, view))
 
 
 @jax.jit

@@ -3,8 +3,10 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from upswing.core.errors import UpswingError, describe_exception
+from upswing.storage.run_folder import read_summary
 from upswing.training.progress import Show
 
 
@@ -17,6 +19,11 @@ class SeedResult:
     @property
     def seed(self) -> int:
         return int(self.folder.name.removeprefix("seed-"))
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """Its summary.json, which says which policy was delivered and how the score's episodes ended."""
+        return read_summary(self.folder)
 
     @classmethod
     def failed(cls, folder: Path, error: Exception) -> "SeedResult":

@@ -14,16 +14,19 @@ from upswing.core.errors import SettingError
 from upswing.core.machine import available_cores
 from upswing.settings.fields import Setting
 from upswing.storage import run_folder
-from upswing.storage.config_file import write_config
+from upswing.storage.config_file import read_config
+from upswing.training.changes import resumed_config
 from upswing.training.config import Config, resolve_config
 from upswing.training.engines import open_engine
 from upswing.training.memory import refuse_oversized
 from upswing.training.progress import Show, show_progress
 from upswing.training.run_pool import RunPool
+from upswing.training.seed_folders import SeedFolders
 from upswing.training.seed_result import SeedResult, Tally
 from upswing.training.seed_vmap import run_vmapped
 from upswing.training.signals import Terminated, stop_signals
 from upswing.training.train import PathLike, given
+from upswing.training.user_code import UserCode
 
 _SEEDS = Setting("seeds", int, False, 1, "", {"at_least": 1, "at_most": 10_000})
 
@@ -47,43 +50,49 @@ def train_seeds(
     that choice. A seed that fails has an `error` in its result, and stops no other.
     """
     count, resolved = _SEEDS.parse(seeds), resolve_config(given(settings, env=env, algo=algo, steps=steps), config)
-    name, vmap = _check(resolved, count, vmap)
-    parent = Path(out).expanduser() if out else run_folder.new_folder(name, references.short_name(resolved.algo))
-    folders = {parent / f"seed-{seed}": seed for seed in range(resolved.run.seed, resolved.run.seed + count)}
-    for folder in () if overwrite else (parent, *folders):
-        run_folder.refuse_existing(folder)
-    if overwrite and (kept := [folder.name for folder in run_folder.seed_folders(parent) if folder not in folders]):
-        logging.getLogger("upswing").warning(f"{parent} also holds {', '.join(kept)}, which stay as they are.")
-    # With its config on the disk a seed can be resumed even if it never started, so starting one is resuming it.
-    for folder, seed in folders.items():
-        with run_folder.locked(folder):
-            run_folder.clear(folder)
-            write_config(folder / run_folder.CONFIG, resolved.stored() | {"seed": seed})
-    return _run(parent, list(folders), resolved, resolved.unnamed(), vmap, progress)
+    with stop_signals(), contextlib.ExitStack() as resources:
+        UserCode.pin(resolved, resources)
+        name, vmap = _check(resolved, count, vmap)
+        parent = Path(out).expanduser() if out else run_folder.new_folder(name, references.short_name(resolved.algo))
+        folders = SeedFolders(parent, range(resolved.run.seed, resolved.run.seed + count), resources)
+        folders.prepare(resolved, overwrite)
+        return _run(folders, resolved, resolved.unnamed(), vmap, progress, has_changes=False)
 
 
 def resume_seeds(
     path: PathLike,
     steps: int | float | None = None,
     *,
+    accept_code_change: bool = False,
     progress: bool = True,
     vmap: bool | None = None,
     **settings: Any,
 ) -> list[SeedResult]:
-    """Continue every seed in a folder that `train_seeds` wrote."""
+    """Continue every seed in a folder that `train_seeds` wrote. The keywords are those of `resume`."""
     parent, changes = Path(path).expanduser(), given(settings, steps=steps)
-    folders = run_folder.seed_folders(parent)
-    if not folders:
+    paths = run_folder.seed_folders(parent)
+    if not paths:
         raise SettingError(f"{parent} holds no seed-N run folders.")
-    config = resolve_config(changes, folders[0] / run_folder.CONFIG)
-    return _run(parent, folders, config, changes, _check(config, len(folders), vmap)[1], progress)
+    config = resumed_config(run_folder.config_to_run(paths[0]), changes)
+    with stop_signals(), contextlib.ExitStack() as resources:
+        code = UserCode.pin(config, resources)
+        for folder in () if accept_code_change else paths:
+            if not (folder / run_folder.NEXT_CONFIG).exists():
+                code.refuse_edits(folder)
+        vmap = _check(config, len(paths), vmap)[1]
+        folders = SeedFolders(parent, [SeedResult(folder).seed for folder in paths], resources)
+        changes = given(changes, accept_code_change=accept_code_change or None)
+        # The folder may also hold seeds of another env, from before an overwrite.
+        stored = [read_config(run_folder.config_to_run(folder)) | changes for folder in paths]
+        sent = {k: v for k, v in config.unnamed().items() if all(one.get(k) == stored[0].get(k) for one in stored)}
+        return _run(folders, config, changes | sent, vmap, progress, has_changes=bool(changes))
 
 
 def _check(config: Config, count: int, vmap: bool | None) -> tuple[str, bool]:
     """Find mistakes once, not once per seed. Gives the env's name, and whether to vmap."""
     in_process = dataclasses.replace(config, env_settings=dataclasses.replace(config.env_settings, workers=0))
     with contextlib.ExitStack() as resources:
-        engine = open_engine(in_process, None, resources, resuming=False)
+        engine = open_engine(in_process, config.run.eval_env, resources, resuming=False)
     source = engine.source
     if source.kind != "compiled" and source.maker is None:
         raise SettingError(f"Each seed needs its own envs, but {source.name} is already made. Pass a class or factory.")
@@ -98,14 +107,23 @@ def _check(config: Config, count: int, vmap: bool | None) -> tuple[str, bool]:
 
 
 def _run(
-    parent: Path, folders: list[Path], config: Config, changes: dict[str, Any], vmap: bool, progress: bool
+    folders: SeedFolders, config: Config, changes: dict[str, Any], vmap: bool, progress: bool, has_changes: bool
 ) -> list[SeedResult]:
-    title = f"{references.short_name(config.env)} {references.short_name(config.algo)} {len(folders)} seeds"
+    paths = list(folders.seeds)
+    title = f"{references.short_name(config.env)} {references.short_name(config.algo)} {len(paths)} seeds"
     try:
-        with stop_signals(), show_progress(title, config.run.steps * len(folders), progress) as show:
-            results = (run_vmapped if vmap else _run_in_processes)(folders, changes, show)
+        with show_progress(title, config.run.steps * len(paths), progress) as show:
+
+            def note(step: int, recent_return: float) -> None:
+                folders.remove_replaced_run()
+                show(step, recent_return)
+
+            results = (run_vmapped if vmap else _run_in_processes)(paths, changes, note)
     except (KeyboardInterrupt, Terminated):
-        logging.getLogger("upswing").warning(f"Continue all seeds with: {run_folder.resume_command(parent)}")
+        # A seed that has not started knows nothing of the changes.
+        again = has_changes or folders.is_untouched
+        advice = "the same command" if again else run_folder.resume_command(folders.parent)
+        logging.getLogger("upswing").warning(f"Continue all seeds with: {advice}")
         raise
     return sorted(results, key=lambda result: result.seed)
 

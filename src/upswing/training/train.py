@@ -10,11 +10,14 @@ from upswing.core.errors import SettingError, StorageError
 from upswing.core.programs import persistent_cache
 from upswing.storage import run_folder
 from upswing.storage.checkpoint import Checkpoint
+from upswing.training.changes import describe_changes, resumed_config
 from upswing.training.config import Config, resolve_config
 from upswing.training.engine import Engine
 from upswing.training.engines import open_engine
 from upswing.training.loop import Callback, Loop
 from upswing.training.run import Run
+from upswing.training.signals import stop_signals
+from upswing.training.user_code import UserCode
 
 PathLike = str | os.PathLike[str]
 
@@ -39,10 +42,10 @@ def train(
     run's folder; without it nothing is written, unless the run is interrupted. `config` is a TOML file of settings,
     and any setting can be a keyword. `callback` is given an `Update` after each update.
     """
-    resolved = resolve_config(given(settings, env=env, algo=algo, steps=steps, seed=seed), config)
+    resolved = resolve_config(given(settings, env=env, algo=algo, steps=steps, seed=seed, eval_env=eval_env), config)
     folder = None if out is None else Path(out).expanduser()
-    with contextlib.ExitStack() as resources:
-        return begin(resolved, folder, overwrite, eval_env, resources).run(callback, progress)
+    with stop_signals(), contextlib.ExitStack() as resources:
+        return begin(resolved, folder, overwrite, resources).run(callback, progress)
 
 
 def resume(
@@ -52,17 +55,19 @@ def resume(
     env: Any = None,
     eval_env: Any = None,
     callback: Callback | None = None,
+    accept_code_change: bool = False,
     progress: bool = True,
     **settings: Any,
 ) -> Run:
     """Continue the run in the folder `path`, to its original total or on to `steps`.
 
-    Pass again whatever was a Python object with no importable name: `env`, `algo`, `network`, `surrogate`. Other
-    settings, such as `workers` or `time_budget`, replace the stored ones from here on.
+    Pass again whatever was a Python object with no importable name: `env`, `eval_env`, `algo`, `network`, `surrogate`.
+    Other settings, such as `workers` or `time_budget`, replace the stored ones from here on. If one of your files has
+    changed since the run began, it goes on only with `accept_code_change`.
     """
-    with contextlib.ExitStack() as resources:
-        loop = reopen(Path(path).expanduser(), given(settings, env=env, steps=steps), eval_env, resources)
-        return loop.run(callback, progress)
+    changes = given(settings, env=env, steps=steps, accept_code_change=accept_code_change)
+    with stop_signals(), contextlib.ExitStack() as resources:
+        return reopen(Path(path).expanduser(), changes, eval_env, resources).run(callback, progress)
 
 
 def reopen(
@@ -73,40 +78,58 @@ def reopen(
     has_spare_cores: bool = True,
     exact: bool = False,
 ) -> Loop:
-    """With `exact`, a run whose env cannot be put back as it was starts again, and so matches an unbroken one."""
+    """The run in `folder`, with `changes` to its settings. `changes` may also hold `accept_code_change`.
+
+    `exact` is for a study's run, which must match an unbroken one. It has one time budget in all, and starts again if
+    its env cannot be put back as it was. The study answers for its settings and its code.
+    """
     if not (folder / run_folder.CONFIG).is_file():
         run_folder.refuse_collection(folder)
         raise StorageError(f"{folder} is not a run folder: it has no {run_folder.CONFIG}.")
     resources.enter_context(run_folder.locked(folder))
-    config = resolve_config(changes, folder / run_folder.CONFIG)
-    checkpoint = _read_checkpoint(folder, config, changes)
+    changes, file = given(changes, eval_env=eval_env), run_folder.config_to_run(folder)
+    accepts_edits = changes.pop("accept_code_change", False)
+    config = resumed_config(file, changes)
+    checkpoint = _read_checkpoint(folder, config, changes) if file.name == run_folder.CONFIG else None
+    code = UserCode.pin(config, resources)
+    if checkpoint and not (exact or accepts_edits):
+        code.refuse_edits(folder)
     resources.enter_context(persistent_cache(config.run.compilation_cache))
-    engine = open_engine(config, eval_env, resources, checkpoint is not None and not exact, has_spare_cores)
-    if exact and checkpoint and not _resumes_exactly(checkpoint, engine):
-        run_folder.clear(folder, keep_config=True)
-        checkpoint = None
-    return Loop(engine, folder, checkpoint, resources)
+    engine = open_engine(config, config.run.eval_env, resources, checkpoint is not None and not exact, has_spare_cores)
+    if checkpoint is None or (exact and not _resumes_exactly(checkpoint, engine)):
+        return Loop(engine, code, folder, None, resources)
+    if exact:
+        return Loop(engine, code, folder, checkpoint, resources, spent=checkpoint.header["seconds"]["total"])
+    loop = Loop(engine, code.following(folder), folder, checkpoint, resources)
+    goes_on = loop.state.step < config.run.steps and not loop.state.reached_target
+    changed = describe_changes(file, engine.config, changes, goes_on)
+    if changed := changed + [f"an edit to {name}" for name in code.edited_since(folder)]:
+        loop.note_changes(changed)
+    return loop
 
 
-def begin(
-    config: Config, folder: Path | bool | None, overwrite: bool, eval_env: Any, resources: contextlib.ExitStack
-) -> Loop:
+def begin(config: Config, folder: Path | bool | None, overwrite: bool, resources: contextlib.ExitStack) -> Loop:
     """A new run, in `folder`, or in a fresh one under ./runs if that is True. A mistake is found before any write."""
     if isinstance(folder, Path):
         run_folder.refuse_collection(folder)
-        if not overwrite:
-            run_folder.refuse_existing(folder)
-        if (opponent := config.env_settings.opponent) and folder.resolve() in (Path(opponent), Path(opponent).parent):
-            raise SettingError(f"A new run in {folder} would delete its own opponent. Choose another folder.")
+        refuse_occupied(folder, config, overwrite)
+    code = UserCode.pin(config, resources)
     resources.enter_context(persistent_cache(config.run.compilation_cache))
-    engine = open_engine(config, eval_env, resources, resuming=False)
+    engine = open_engine(config, config.run.eval_env, resources, resuming=False)
     if folder is True:
         folder = run_folder.new_folder(engine.source.name, references.short_name(config.algo), config.run.seed)
     if not isinstance(folder, Path):
-        return Loop(engine, None, None, resources)
+        return Loop(engine, code, None, None, resources)
     resources.enter_context(run_folder.locked(folder))
-    (run_folder.clear if overwrite else run_folder.refuse_existing)(folder)
-    return Loop(engine, folder, None, resources)
+    # Another process may have come first.
+    run_folder.refuse_existing(folder, overwrite)
+    return Loop(engine, code, folder, None, resources)
+
+
+def refuse_occupied(folder: Path, config: Config, overwrite: bool) -> None:
+    run_folder.refuse_existing(folder, overwrite)
+    if (opponent := config.env_settings.opponent) and folder.resolve() in (Path(opponent), Path(opponent).parent):
+        raise SettingError(f"A new run in {folder} would delete its own opponent. Choose another folder.")
 
 
 def given(settings: dict[str, Any], **named: Any) -> dict[str, Any]:
@@ -135,7 +158,9 @@ def _read_checkpoint(folder: Path, config: Config, changes: dict[str, Any]) -> C
 def _resumes_exactly(checkpoint: Checkpoint, engine: Engine) -> bool:
     header = checkpoint.header
     is_over = header["step"] >= engine.config.run.steps or header["reached_target"]
-    return is_over or engine.source.kind == "compiled" or header["saved_envs"] is not None
+    # Where the clock ends a run, no two would match anyway.
+    is_timed = engine.config.run.time_budget is not None
+    return is_over or is_timed or engine.source.kind == "compiled" or header["saved_envs"] is not None
 
 
 def _rollout_size(config: Config) -> int:

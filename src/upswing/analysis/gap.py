@@ -1,0 +1,82 @@
+"""Whether a run's score is far from its training return, and why that may be."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from upswing.analysis.formatting import number
+from upswing.analysis.records import SMOOTHED_EPISODES
+from upswing.analysis.returns import recent_level, typical_change, winsorised, without_spikes
+
+# As a share of the larger return in size. Exploration costs reward, so a score is expected to be the higher one.
+_LARGE_IF_LOWER, _LARGE_IF_HIGHER = 0.3, 0.5
+_STANDARD_ERRORS = 4
+
+
+@dataclass(frozen=True)
+class Gap:
+    training_return: float
+    sampled_return: float
+    """The policy's return on the score's env when it draws its actions, as in training."""
+    needs_sampling: bool
+    message: str
+
+
+def find_gap(
+    metrics: dict[str, np.ndarray], returns: list[float], play_sampled: Callable[[], list[float]], settings: Any
+) -> Gap | None:
+    """Compare the score's `returns` with the end of training. `play_sampled` is called only to explain a gap."""
+    ended = metrics["episodes"] > 0
+    curve, counts = without_spikes(metrics["episode_return"][ended]), metrics["episodes"][ended]
+    if not (level := recent_level(curve, counts, min(SMOOTHED_EPISODES, max(int(counts.sum()) // 4, 1)))):
+        return None
+    recent, before = curve[-level.rows :], curve[-2 * level.rows : -level.rows]
+    noise, span = typical_change(curve[-4 * level.rows :]) / np.sqrt(level.rows), np.ptp(curve)
+
+    def exceeds(sample: list[float], bound: float, sign: int) -> bool:
+        values = winsorised(np.array(sample))
+        error = np.hypot(values.std() / np.sqrt(len(values)), noise)
+        large = (_LARGE_IF_HIGHER if sign > 0 else _LARGE_IF_LOWER) * max(abs(values.mean()), abs(bound))
+        return bool(sign * (values.mean() - bound) > max(large, _STANDARD_ERRORS * error, span / 10))
+
+    # Training returns lag the policy, which may have gone on improving at the same pace.
+    rise = max(level.typical - np.median(before), recent[-1] - recent[0], 0) if len(before) else np.inf
+    ceiling = level.typical + 3 * rise if _is_current(metrics, settings["num_envs"]) else np.inf
+    lower = exceeds(returns, level.typical, -1)
+    if not (lower or (np.isfinite(ceiling) and exceeds(returns, ceiling, 1))):
+        return None
+    sampled = play_sampled()
+    if not (lower or exceeds(sampled, ceiling, 1)):
+        return None
+    score, drawn = float(np.mean(returns)), float(winsorised(np.array(sampled)).mean())
+    needs_sampling = lower and drawn > (score + level.typical) / 2 and exceeds(returns, drawn, -1)
+    message = f"The score, {number(score)}, is far {'below' if lower else 'above'} the training return, "
+    if needs_sampling:
+        message += (
+            f"{number(level.typical)}. With sampled actions the policy scores {number(drawn)}, so it relies on its "
+            "randomness. Evaluate and play it with --sample (sample=True in Python), or give it what it cannot see, "
+            "through frame_stack or memory."
+        )
+    else:
+        causes = "; ".join(_causes(lower, settings))
+        message += f"{number(level.typical)}, and sampled actions score {number(drawn)}. Likely causes: {causes}."
+    return Gap(level.typical, drawn, needs_sampling, message)
+
+
+def _is_current(metrics: dict[str, np.ndarray], num_envs: int) -> bool:
+    """False if the episodes under way are far longer than the last that ended, which then say nothing of them."""
+    last = np.flatnonzero(metrics["episodes"] > 0)[-1]
+    return bool(metrics["step"][-1] - metrics["step"][last] <= 2 * num_envs * metrics["episode_length"][last])
+
+
+def _causes(lower: bool, settings: Any) -> list[str]:
+    causes = ["eval_env is another task than the training env"] if "eval_env" in settings else []
+    causes.append("the env changes as it is used, as a curriculum does, and evaluation's copies start afresh")
+    causes.append("a seeded reset gives other episodes than an unseeded one")
+    if lower:
+        causes.append("the last updates harmed the policy")
+    elif settings.get("noise_correlation", "none") != "none":
+        causes.append("training's correlated noise costs more than sampling does")
+    return causes

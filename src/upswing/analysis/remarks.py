@@ -1,0 +1,23 @@
+"""What must be said wherever one run's score is shown."""
+
+from typing import Any
+
+_MOST_NAMES = 8
+
+
+def on_score(summary: dict[str, Any]) -> list[str]:
+    """Short phrases from a run's summary. One from upswing 0.1 has none."""
+    phrases = []
+    if summary.get("terminated") is not None:
+        phrases.append(f"{summary['terminated']:.0%} terminated")
+    if summary.get("capped"):
+        phrases.append(f"{summary['capped']} of {len(summary['returns'])} cut at step {summary['capped_at']:,}")
+    return phrases
+
+
+def on_constant_inputs(names: list[str]) -> str | None:
+    if not names:
+        return None
+    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+    them = "them" if len(names) > 1 else "it"
+    return f"{', '.join(names[:_MOST_NAMES])}{more} never varied in training, so the policy ignores {them}."

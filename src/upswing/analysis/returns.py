@@ -1,0 +1,46 @@
+"""Reading a run's training returns, so that one absurd reward does not change the reading."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_LEAST_ROWS = 3
+
+
+class Level(NamedTuple):
+    """Where the training return stands."""
+
+    typical: float
+    """The median of the last few updates' mean returns."""
+    latest: float
+    rows: int
+
+
+def recent_level(returns: np.ndarray, counts: np.ndarray, episodes: int) -> Level | None:
+    """Of the last rows that hold `episodes` episodes. None if the run has not had that many."""
+    ended = counts > 0
+    rows = max(int(np.searchsorted(np.cumsum(counts[ended][::-1]), episodes)) + 1, _LEAST_ROWS)
+    recent = returns[ended][-rows:]
+    return Level(float(np.median(recent)), float(recent[-1]), rows) if len(recent) == rows else None
+
+
+def typical_change(returns: np.ndarray) -> float:
+    """From one update to the next. For a steady return with normal noise, this is about its standard deviation."""
+    return float(np.median(np.abs(np.diff(returns)))) if len(returns) > 1 else 0.0
+
+
+def without_spikes(returns: np.ndarray) -> np.ndarray:
+    """A value that is further from its neighbours than several times the whole curve's range takes their median."""
+    if len(returns) < 5:
+        return returns
+    smooth = np.median(np.lib.stride_tricks.sliding_window_view(np.pad(returns, 2, "reflect"), 5), axis=1)
+    spike = np.abs(returns - smooth) > 3 * np.ptp(smooth) + 10 * typical_change(returns)
+    # A task that is learned in one update starts far below the rest.
+    spike[0] &= returns[0] > smooth[0]
+    return np.where(spike, smooth, returns)
+
+
+def winsorised(values: np.ndarray) -> np.ndarray:
+    """The lowest and the highest value are each replaced by the next."""
+    ordered = np.sort(values)
+    return np.clip(values, ordered[1], ordered[-2]) if len(values) > 2 else values

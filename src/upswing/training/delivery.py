@@ -1,0 +1,167 @@
+"""Which policy a run delivers: the last, unless an earlier one is clearly better."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from upswing.analysis.formatting import number
+from upswing.analysis.returns import recent_level, typical_change, winsorised
+from upswing.core.seeding import Stream
+from upswing.networks.policy import Policy
+from upswing.networks.team import Team
+from upswing.settings.run import RANDOM_OPPONENT
+from upswing.storage import run_folder
+from upswing.storage.metrics import MetricsTable
+from upswing.storage.policy_file import load_policy, read_origin
+from upswing.training.engine import Engine
+
+# A difference matters if it is this share of the better return, or of all that the run gained if that is less.
+_MATERIAL = 0.05
+_LEAST_EPISODES = 10
+# The file that keeps each kind of candidate, and the key in its header for the return that nominated it.
+_RETURN_KEYS = {run_folder.BEST: "eval_return", run_folder.PEAK: "training_return"}
+
+
+class Candidate(NamedTuple):
+    policy: Policy | Team
+    step: int
+    mean_return: float
+
+
+@dataclass(frozen=True)
+class Delivery:
+    policy: Policy | Team = field(repr=False)
+    step: int
+    which: str = "last"
+    """last or earlier."""
+    reason: str = ""
+
+    def __str__(self) -> str:
+        name = "the last policy" if self.which == "last" else f"an earlier policy, from step {self.step:,}"
+        return f"{name}: {self.reason}" if self.reason else name
+
+
+class Shortlist:
+    """Keeps the earlier policy that may be better than the last, and chooses between the two.
+
+    That is the policy of the best evaluation or, in a run without evaluations, of the highest training return. Having
+    been picked from many, it may just have been lucky, so the choice is made on episodes of its own.
+    """
+
+    def __init__(self, engine: Engine, table: MetricsTable) -> None:
+        self._engine, self._table, self._run = engine, table, engine.config.run
+        self._candidates: dict[str, Candidate] = {}
+        self._latest: Candidate | None = None
+        self._best_is_stale = False
+
+    @property
+    def best(self) -> Candidate | None:
+        return self._candidates.get(run_folder.BEST)
+
+    def files(self) -> dict[str, tuple[Candidate, str]]:
+        """By file name, each candidate and what its return is."""
+        return {name: (candidate, _RETURN_KEYS[name]) for name, candidate in self._candidates.items()}
+
+    def read_back(self, folder: Path, like: Policy | Team) -> None:
+        for name, key in _RETURN_KEYS.items():
+            if (folder / name).exists() and (origin := read_origin(folder / name)).get(key) is not None:
+                stored = load_policy(folder / name, network=self._engine.config.network.network)
+                policy = jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(stored))
+                self._candidates[name] = Candidate(policy, origin["step"], origin[key])
+        # The env, its arguments or its code may have changed since, so the best is evaluated again before it competes.
+        self._best_is_stale = True
+
+    def forget_training_returns(self) -> None:
+        self._candidates.pop(run_folder.PEAK, None)
+
+    def evaluate(self, policy: Policy | Team, step: int) -> float:
+        """Evaluate a policy, and keep it if it is the best so far."""
+        if self._best_is_stale and (best := self.best):
+            mean_return = self._engine.evaluate(best.policy).mean_return
+            self._candidates[run_folder.BEST] = best._replace(mean_return=mean_return)
+        self._best_is_stale = False
+        self._latest = latest = Candidate(policy, step, self._engine.evaluate(policy).mean_return)
+        # A tie goes to the later policy, which has had more training.
+        if self.best is None or (latest.mean_return, step) >= (self.best.mean_return, self.best.step):
+            self._candidates[run_folder.BEST] = latest
+        return latest.mean_return
+
+    def note_training(self, policy: Policy | Team, step: int) -> None:
+        """`policy` collected the table's last row."""
+        if self._engine.evaluates or not (self._chooses and self._table.columns["episodes"][-1]):
+            return
+        # Each row with an episode counts for at least one, so no more of them are needed.
+        returns, counts = self._table.last_returns(self._run.eval_episodes + 3)
+        level, peak = recent_level(returns, counts, self._run.eval_episodes), self._candidates.get(run_folder.PEAK)
+        # The median lags, so the policy itself must have done as well.
+        if level and level.latest >= level.typical and (peak is None or level.typical >= peak.mean_return):
+            self._candidates[run_folder.PEAK] = Candidate(policy, step, level.typical)
+
+    def choose(self, policy: Policy | Team, step: int) -> Delivery:
+        """Each ground for not delivering the last policy names a rival, and tests it on the `CHOOSE` episodes."""
+        if not self._chooses:
+            return Delivery(policy, step)
+        best = self.best
+        if self._engine.evaluates and best and best.step != step and not (self._latest and self._latest.step == step):
+            self._evaluate_aside(policy, step)
+        rival = self.doubt()
+        return self._compare(rival, policy, step) if rival and rival.step != step else Delivery(policy, step)
+
+    def doubt(self) -> Candidate | None:
+        """The earlier policy, if the returns so far suggest that it is better than the latest."""
+        if self._engine.evaluates:
+            rival, latest = self.best, self._latest
+            return rival if rival and latest and rival.mean_return - latest.mean_return > self._margin(rival) else None
+        rival, (returns, counts) = self._candidates.get(run_folder.PEAK), self._table.last_returns()
+        if not (rival and (level := recent_level(returns, counts, self._run.eval_episodes))):
+            return None
+        fall = rival.mean_return - min(level.typical, level.latest)
+        return rival if fall > self._margin(rival) + 3 * typical_change(returns) else None
+
+    @property
+    def _chooses(self) -> bool:
+        env = self._engine.config.env_settings
+        # Neither a game against itself nor one against a random player says which of two policies is stronger.
+        has_no_measure = env.self_play and (env.opponent in (None, RANDOM_OPPONENT) or not self._engine.evaluates)
+        plays_episodes = self._run.eval_every or self._run.score_episodes
+        return self._run.deliver == "best" and bool(plays_episodes) and not has_no_measure
+
+    def _evaluate_aside(self, policy: Policy | Team, step: int) -> None:
+        """A run that was stopped between evaluations must resume with the best that an unbroken one would have."""
+        best = self._candidates[run_folder.BEST]
+        self.evaluate(policy, step)
+        if self.best is self._latest:
+            self._candidates[run_folder.BEST], self._latest, self._best_is_stale = best, None, True
+
+    def _margin(self, rival: Candidate) -> float:
+        returns = [*self._table.last_returns()[0], *self._table.columns["eval_return"], rival.mean_return]
+        return _MATERIAL * min(abs(rival.mean_return), rival.mean_return - float(np.nanmin(returns)))
+
+    def _compare(self, rival: Candidate, policy: Policy | Team, step: int) -> Delivery:
+        episodes = max(2 * self._run.eval_episodes, _LEAST_EPISODES)
+        earlier, last = (self._engine.play(one, episodes, Stream.CHOOSE) for one in (rival.policy, policy))
+        # Groups may compete, and then a higher mean can be one side's loss.
+        harms_an_agent = isinstance(policy, Team) and any(
+            earlier.agent_returns.get(agent, value) < value for agent, value in last.agent_returns.items()
+        )
+        if harms_an_agent or not clearly_better(earlier.returns, last.returns, self._margin(rival)):
+            return Delivery(policy, step, reason=f"the one from step {rival.step:,} was not clearly better")
+        means = f"{number(earlier.mean_return)} against the last policy's {number(last.mean_return)}"
+        return Delivery(rival.policy, rival.step, "earlier", f"it scored {means}, on {episodes} episodes of their own")
+
+
+def clearly_better(first: Any, second: Any, margin: float) -> bool:
+    """Whether paired returns show `first` to be better, by an estimate of more than `margin`.
+
+    This is the trimmed t-test (Tukey and McLaughlin 1963) at 2.5%, with the lowest and the highest difference trimmed.
+    """
+    from scipy.special import stdtrit
+
+    differences = np.sort(np.subtract(first, second))
+    count, gain = len(differences), differences[1:-1].mean()
+    error = winsorised(differences).std(ddof=1) * math.sqrt(count) / (count - 2)
+    return bool(gain > max(margin, stdtrit(count - 3, 0.975) * error))

@@ -1,0 +1,150 @@
+import json
+
+import numpy as np
+import pytest
+import scipy.stats
+from fake_envs import TINY, Counter
+from small_runs import same_arrays
+
+import upswing
+from upswing.cli.results import print_run
+from upswing.training.delivery import clearly_better
+
+UPDATE, TURN, END = 24, 8 * 24, 32 * 24
+SETTINGS = TINY | {"steps": END, "eval_every": 2 * UPDATE, "eval_episodes": 2, "score_episodes": 3}
+# The critic's error after the fine would otherwise clip the policy's gradient with its own.
+SETTINGS |= {"max_grad_norm": 1e6}
+
+
+class Lever(Counter):
+    """Pays the action, in episodes of one step. While `misleads`, it pays the opposite, less a fine."""
+
+    misleads = False
+
+    def __init__(self):
+        super().__init__(length=1)
+        self.steps = 0
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        self.steps += 1
+        return observation, -float(action[0]) - 5 if self.misleads else float(action[0]), *rest
+
+
+def true_return(policy):
+    return float(policy.act([0])[0])
+
+
+def misled_run(stop=None, **settings):
+    """The training env misleads from step TURN to the end of training."""
+
+    class Misleading(Lever):
+        pass
+
+    def turn(update):
+        Misleading.misleads = TURN <= update.step < END
+        if update.step == stop:
+            update.stop()
+
+    made = Misleading() if settings.get("num_envs") == 1 else Misleading
+    return upswing.train(made, callback=turn, **SETTINGS | {"eval_env": Lever} | settings), made
+
+
+def test_an_earlier_policy_that_is_clearly_better_is_delivered(tmp_path, capsys):
+    run, env = misled_run(out=tmp_path, report=True)
+    best = int(run.metrics["step"][np.nanargmax(run.metrics["eval_return"])])
+    assert TURN <= best < END
+    assert run.score == pytest.approx(true_return(run.policy)) and run.score > true_return(run.last_policy) + 0.1
+    assert same_arrays(upswing.load_policy(tmp_path), run.policy) and same_arrays(run.best_policy, run.policy)
+    assert same_arrays(upswing.load_policy(tmp_path / "last.safetensors"), run.last_policy)
+    assert upswing.evaluate(tmp_path, Lever, episodes=1).mean_return == pytest.approx(run.score)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["delivered"]["policy"], summary["delivered"]["step"], summary["steps"]) == ("earlier", best, END)
+    assert f"is an earlier policy, from step {best}" in " ".join((tmp_path / "report.html").read_text().split())
+    print_run(run)
+    assert f"policy  an earlier policy, from step {best}" in capsys.readouterr().out
+
+    assert same_arrays(upswing.resume(tmp_path, env=env, progress=False).policy, run.policy)
+    upswing.resume(tmp_path, env=env, deliver="last", progress=False)
+    assert same_arrays(upswing.load_policy(tmp_path), run.last_policy)
+
+
+def test_a_run_that_stops_between_evaluations_is_judged_by_its_last_policy():
+    run, _ = misled_run(stop=END - UPDATE, eval_every=END // 2)
+    assert np.isfinite(run.metrics["eval_return"]).sum() == 1
+    assert (run.delivery.which, run.delivery.step) == ("earlier", END // 2)
+
+
+def test_training_returns_nominate_for_a_lone_env(tmp_path):
+    run, _ = misled_run(out=tmp_path, num_envs=1, eval_env=None)
+    assert np.isnan(run.metrics["eval_return"]).all()
+    assert run.delivery.which == "earlier" and run.delivery.step <= TURN
+    assert run.score > true_return(run.last_policy)
+
+
+def test_an_interrupted_run_keeps_its_latest_policy_and_names_the_best(tmp_path, caplog):
+    class Misleading(Lever):
+        pass
+
+    def turn(update):
+        Misleading.misleads = update.step >= TURN
+        if update.step == END:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        upswing.train(Misleading, out=tmp_path, eval_env=Lever, callback=turn, **SETTINGS)
+    assert "best.safetensors, from step" in caplog.text
+    assert json.loads((tmp_path / "summary.json").read_text())["delivered"]["policy"] == "last"
+    assert upswing.resume(tmp_path, env=Misleading, progress=False).delivery.which == "earlier"
+
+
+def test_no_episode_is_spent_when_nothing_casts_doubt():
+    scored = Lever()
+    run = upswing.train(Lever, eval_env=scored, **SETTINGS | {"steps": TURN})
+    assert (run.delivery.which, run.gap) == ("last", None)
+    assert scored.steps == 4 * 2 + 3
+
+
+def test_an_absurd_reward_in_an_evaluation_does_not_decide():
+    class Glitch(Lever):
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, reward + 1e6 * (self.steps == 2), *rest
+
+    run = upswing.train(Lever, eval_env=Glitch(), **SETTINGS | {"steps": TURN})
+    assert run.delivery.which == "last" and "step 48 was not clearly better" in run.delivery.reason
+
+
+def test_the_paired_test_is_the_trimmed_t_test():
+    rng = np.random.default_rng(0)
+    common, noise = 100 * rng.normal(size=20), rng.normal(size=20)
+    error = scipy.stats.mstats.trimmed_stde(noise, 0.05)
+    least = scipy.stats.t.ppf(0.975, 17) * error - scipy.stats.trim_mean(noise, 0.05)
+    assert clearly_better(common + noise + least + 1e-6, common, 0)
+    assert not clearly_better(common + noise + least - 1e-6, common, 0)
+    assert not clearly_better(common + 1, common, margin=2)
+    spike = 1e6 * (np.arange(20) == 3)
+    assert not clearly_better(common + spike, common, 0)
+    assert clearly_better(common + noise + 5, common + spike, 0)
+
+
+def test_a_policy_that_needs_its_randomness_is_told_so(tmp_path, caplog, capsys):
+    class Restless(Counter):
+        """Only a change of action pays, and the observation gives the policy nothing to change on."""
+
+        def observe(self):
+            return np.float32([1])
+
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            self.before, moved = action[0], self.count > 1 and action[0] != self.before
+            return observation, float(moved), *rest
+
+    run = upswing.train(Restless, out=tmp_path, **SETTINGS | {"steps": TURN, "report": True})
+    print_run(run)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (run.score, summary["terminated"], summary["capped"], summary["lengths"]) == (0, 1, 0, [3, 3, 3])
+    page = (tmp_path / "report.html").read_text()
+    for text in (caplog.text, capsys.readouterr().out, summary["gap"]["message"], page):
+        assert "--sample" in text
+    assert "(100% terminated)" in page and "train for longer" not in page
