@@ -92,7 +92,7 @@ def test_a_killed_and_damaged_study_resumes_to_the_same_summary(tmp_path):
             process.kill()
     assert list(out.glob("*/slow/seed-1/checkpoint.safetensors"))
     assert [row["unfinished"] for row in upswing.report(out).rows] == [1, 1]
-    for name in ("slow/seed-0/config.toml", "quick/seed-0/policy.safetensors"):
+    for name in ("slow/seed-0/config.toml", "quick/seed-0/policy.safetensors", "quick/seed-0/code.json"):
         next(out.glob(f"*/{name}")).write_bytes(bytes(9))
     study(file, out)
     assert results(out) == results(tmp_path / "unbroken")

@@ -11,10 +11,10 @@ from upswing.storage.config_file import read_toml
 from upswing.storage.files import writing
 from upswing.storage.metrics import read_metrics
 from upswing.storage.policy_file import read_origin
-from upswing.storage.run_folder import CHECKPOINT, CONFIG, METRICS, POLICY, SUMMARY
-from upswing.storage.study_folder import unused
+from upswing.storage.run_folder import CHECKPOINT, CODE, CONFIG, LAST, METRICS, POLICY, SUMMARY
+from upswing.storage.study_folder import read_json, unused
 
-_WRITTEN_FROM_THE_CHECKPOINT = {SUMMARY, POLICY}
+_WRITTEN_ON_RESUMING = {SUMMARY, POLICY, LAST, CODE}
 
 
 def set_damage_aside(folder: Path) -> None:
@@ -24,7 +24,7 @@ def set_damage_aside(folder: Path) -> None:
     with run_folder.locked(folder):
         if not (damaged := _damaged_files(folder)):
             return
-        resumes = damaged <= _WRITTEN_FROM_THE_CHECKPOINT and (folder / CHECKPOINT).exists()
+        resumes = damaged <= _WRITTEN_ON_RESUMING and (folder / CHECKPOINT).exists()
         aside = folder / unused("damaged", {path.name.lower() for path in folder.iterdir()})
         with writing(aside):
             aside.mkdir()
@@ -44,6 +44,8 @@ def is_readable(file: Path) -> bool:
             return bool(read_toml(file)) and file.read_bytes().endswith(b"\n")
         if file.name == SUMMARY:
             run_folder.read_summary(file.parent)
+        elif file.suffix == ".json":
+            read_json(file)
         elif file.suffix == ".safetensors":
             (Checkpoint.read if file.name == CHECKPOINT else read_origin)(file)
     except UpswingError:
