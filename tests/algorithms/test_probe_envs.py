@@ -39,7 +39,6 @@ def undefined_metrics(run):
 
 @every_algorithm
 def test_a_time_limit_is_bootstrapped_through(algo):
-    # With a constant observation only the critic's last bias moves, by at most the learning rate a step.
     run = train(Endless(), algo, updates=100, gamma=0.9, learning_rate="linear:5e-2:0")
     assert run.value([1.0]) == pytest.approx(10, rel=0.02)
     assert_array_equal(run.metrics["episode_return"], 5)

@@ -8,6 +8,7 @@ from probes import flatten
 from small_runs import ROOT, python, train_small
 
 import upswing
+from upswing.storage.policy_file import FORMAT_VERSION
 from upswing.storage.tensors import read_tensors, write_tensors
 
 FIXTURE = ROOT / "tests" / "fixtures" / "v1"
@@ -33,10 +34,16 @@ def run(tmp_path_factory):
 
 
 def rewrite(source, target, change):
-    header, tensors = read_tensors(source, "policy", 1)
+    header, tensors = read_tensors(source, "policy", FORMAT_VERSION)
     change(header, tensors)
-    write_tensors(target, "policy", 1, header, tensors)
+    write_tensors(target, "policy", FORMAT_VERSION, header, tensors)
     return target
+
+
+def learned(policy):
+    """The arrays that version 1 had."""
+    each = policy.policies.values() if isinstance(policy, upswing.Team) else [policy]
+    return flatten([(one.encoder.moments, one.encoder.ranges, one.actor) for one in each])
 
 
 def test_a_new_process_gives_the_same_actions_with_frozen_statistics(run):
@@ -118,9 +125,9 @@ def test_a_version_1_run_with_extras_resumes_as_it_did_when_written(name, tmp_pa
     """Between them: a replay buffer, a forecaster, memory, stacked frames, a novelty bonus, masks and snapshots."""
     fixture = FIXTURE.with_name(name)
     run = upswing.resume(shutil.copytree(fixture, tmp_path / "run"), progress=False)
-    found, expected = flatten(run.policy), flatten(upswing.load_policy(fixture / "resumed.safetensors"))
+    found, expected = learned(run.policy), learned(upswing.load_policy(fixture / "resumed.safetensors"))
     np.testing.assert_allclose(found, expected, atol=1e-3)
-    assert np.abs(flatten(upswing.load_policy(fixture)) - expected).max() > 1e-2
+    assert np.abs(learned(upswing.load_policy(fixture)) - expected).max() > 1e-2
 
 
 def test_a_version_1_policy_on_images_still_finds_the_spot():

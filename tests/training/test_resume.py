@@ -188,7 +188,7 @@ def flip_a_bit(path):
 
 
 def from_a_later_release(path):
-    write_tensors(path, "checkpoint", 2, *Checkpoint.read(path)[1:])
+    write_tensors(path, "checkpoint", 3, *Checkpoint.read(path)[1:])
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ def from_a_later_release(path):
     [
         (truncate, "truncated"),
         (flip_a_bit, "checksum"),
-        (from_a_later_release, "format version 2.*Upgrade"),
+        (from_a_later_release, "format version 3.*Upgrade"),
         (lambda path: path.write_text("hello"), "not an upswing checkpoint"),
         (lambda path: safetensors.numpy.save_file({"x": np.zeros(1)}, path), "not an upswing checkpoint"),
         (lambda path: shutil.copy(path.with_name("policy.safetensors"), path), "policy, not a checkpoint"),

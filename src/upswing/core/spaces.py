@@ -72,8 +72,10 @@ class Leaf:
 
     @cached_property
     def working_dtype(self) -> np.dtype:
-        """The type in which observations of this leaf are kept."""
-        return np.dtype("int32" if self.discrete else "uint8" if self.dtype in ("uint8", "bool") else "float32")
+        """The type in which observations of this leaf are kept. Readings keep their digits, and images need none."""
+        if self.discrete or self.dtype in ("uint8", "bool"):
+            return np.dtype("int32" if self.discrete else "uint8")
+        return np.dtype("float32" if np.can_cast(self.dtype, "float32") or len(self.shape) > 2 else "float64")
 
     def find(self, value: Any) -> Any:
         """This leaf's part of a nested value."""
@@ -89,6 +91,9 @@ class Leaf:
         value = self.find(value)
         try:
             array = np.asarray(value)
+            if array.dtype == object:
+                # A pandas row with a bool among its numbers, for one.
+                array = np.array(array.tolist())
         except ValueError:
             raise ShapeError(f"'{self.name}' is ragged, not an array of shape {self.shape}") from None
         if array.dtype.kind not in "fiub":

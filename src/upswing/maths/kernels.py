@@ -1,5 +1,9 @@
 """A layer's arithmetic, in the forms that XLA's CPU backend runs fastest. Most of training's time is spent here."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -9,8 +13,25 @@ _FEW_INPUTS = 8
 _FEW_OUTPUTS = 15
 
 
-@jax.custom_jvp
+_standard = contextvars.ContextVar("standard_operations", default=False)
+
+
+@contextlib.contextmanager
+def standard_operations() -> Iterator[None]:
+    """What is traced within this uses the plain `tanh` and matrix product, which other runtimes know by name."""
+    token = _standard.set(True)
+    try:
+        yield
+    finally:
+        _standard.reset(token)
+
+
 def tanh(x: Array) -> Array:
+    return jnp.tanh(x) if _standard.get() else _rational_tanh(x)
+
+
+@jax.custom_jvp
+def _rational_tanh(x: Array) -> Array:
     """Within 2e-6 of the true value, in half the time of `jnp.tanh`. A minimax fit of the relative error on ±7."""
     x = jnp.clip(x, -7, 7)
     s = x * x
@@ -21,7 +42,7 @@ def tanh(x: Array) -> Array:
     )
 
 
-tanh.defjvps(lambda tangent, y, x: tangent * (1 - y * y))
+_rational_tanh.defjvps(lambda tangent, y, x: tangent * (1 - y * y))
 
 
 def normalised_relu(x: Float[Array, "n width"]) -> Float[Array, "n width"]:
@@ -52,9 +73,13 @@ def _affine_gradient(saved: tuple[Array, Array], upstream: Array) -> tuple[Array
     return upstream @ weight.T, product(upstream.T, x).T if narrow else product(x.T, upstream), ones @ upstream
 
 
-affine = jax.custom_vjp(_affine)
-"""x·W + b."""
-affine.defvjp(lambda x, weight, bias: (_affine(x, weight, bias), (x, weight)), _affine_gradient)
+_fast_affine = jax.custom_vjp(_affine)
+_fast_affine.defvjp(lambda x, weight, bias: (_affine(x, weight, bias), (x, weight)), _affine_gradient)
+
+
+def affine(x: Array, weight: Array, bias: Array) -> Array:
+    """x·W + b."""
+    return x @ weight + bias if _standard.get() else _fast_affine(x, weight, bias)
 
 
 def convolve(x: Float[Array, "n height width channels"], weight: Array, bias: Array, size: int, stride: int) -> Array:

@@ -59,6 +59,11 @@ class RewardScaler(NamedTuple):
         scaler = RewardScaler(self.moments.merge(values, weight), jnp.where(done[-1], 0, discounted[-1]))
         return scaler, _scale(Moments.empty(1).merge(values, weight), scaler.scale)
 
+    def rescaled(self, factor: ScalarLike) -> "RewardScaler":
+        """As if every reward so far had been `factor` times as large."""
+        seen, mean, variance = self.moments
+        return RewardScaler(Moments(seen, mean * factor, variance * factor * factor), self.discounted * factor)
+
     @property
     def scale(self) -> Scalar:
         return _scale(self.moments, 1)

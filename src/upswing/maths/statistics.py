@@ -25,9 +25,10 @@ def weighted_variance(values: Rows, share: Rows) -> Scalar:
 
 
 def standardise(values: Rows, share: Rows) -> Rows:
-    """(x − mean) / deviation. The small term under the root keeps the gradient finite for equal values."""
+    """(x − mean) / deviation. Equal values give 0 with no gradient, where theirs would be huge and arbitrary."""
     centred = _centre(values, share)
-    return centred / jnp.sqrt(weighted_mean(jnp.square(centred), share) + 1e-16)
+    variance = weighted_mean(jnp.square(centred), share)
+    return centred / jnp.where(variance > 0, jnp.sqrt(variance + 1e-16), jnp.inf)
 
 
 def _centre(values: Rows, share: Rows) -> Rows:

@@ -99,6 +99,10 @@ class Agent(eqx.Module):
     def encoders(self) -> tuple[Any, Any]:
         return self.policy.encoder, self.privileged
 
+    def centred(self, view: Arrays) -> Arrays:
+        view = self.policy.encoder.centred(view)
+        return self.privileged.centred(view) if self.privileged else view
+
     def with_encoders(self, encoder: Encoder, privileged: Encoder | None) -> "Agent":
         return dataclasses.replace(
             self, policy=dataclasses.replace(self.policy, encoder=encoder), privileged=privileged

@@ -7,13 +7,16 @@ from collections.abc import Sequence
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Scalar
 
 from upswing.core.spaces import Arrays, Layout, Leaf
+from upswing.maths.outliers import LARGEST, UsualRange, compress, trimmed_range
 from upswing.maths.statistics import Moments
 from upswing.networks.vision import Eye, Picture, Range
 
-_CLIP = 10.0
+_KNEE = 10.0
+# An offset of this many times a reading's spread takes three of float32's seven digits.
+_LARGE_OFFSET = 1024
 Images = tuple[Array, ...]
 """Each as [n, pixels], in its raw dtype."""
 
@@ -41,10 +44,19 @@ def sort_leaves(layout: Layout, frames: int, convolve: bool) -> tuple[tuple[Leaf
 
 
 class Encoder(eqx.Module):
-    """The features are the Box leaves, normalised and clipped to ±10, then the discrete leaves, one-hot."""
+    """The features are the Box leaves, standardised, and then the discrete leaves, one-hot.
+
+    Beyond ±10 a standardised feature grows as a logarithm. The statistics leave outliers out.
+    """
 
     moments: Moments
     ranges: tuple[Range, ...]
+    origins: dict[str, Array]
+    """What `centred` subtracts from each leaf that has more digits than float32. It is 0 unless an offset is large."""
+    tail: Scalar
+    """The slope just beyond ±10. It is 1, or 0 in a policy that was trained with its features clipped there."""
+    last_outlier: Float[Array, " d"]
+    """How far outside its usual range each feature's latest outlier was, or 0."""
     layout: Layout = eqx.field(static=True)
     normalise: bool = eqx.field(static=True)
     frames: int = eqx.field(static=True)
@@ -56,7 +68,10 @@ class Encoder(eqx.Module):
     def create(cls, layout: Layout, normalise: bool, frames: int = 1, convolve: bool = True) -> "Encoder":
         flat, pictures = sort_leaves(layout, frames, convolve)
         moments = Moments.empty(frames * sum(leaf.size for leaf in flat if not leaf.discrete))
-        return cls(moments, tuple(Range.empty(x.channels) for x in pictures), layout, normalise, frames, convolve)
+        ranges = tuple(Range.empty(picture.channels) for picture in pictures)
+        origins = {leaf.name: np.zeros(leaf.shape, np.float32) for leaf in flat if leaf.working_dtype == np.float64}
+        tail, last_outlier = np.ones((), np.float32), np.zeros_like(moments.mean)
+        return cls(moments, ranges, origins, tail, last_outlier, layout, normalise, frames, convolve)  # type: ignore[arg-type]
 
     @property
     def flat(self) -> tuple[Leaf, ...]:
@@ -70,14 +85,31 @@ class Encoder(eqx.Module):
     def size(self) -> int:
         return self.frames * encoded_size(self.flat)
 
+    def centred(self, view: Arrays) -> Arrays:
+        """A raw view as every other method takes it. Call it before a compiled program, which would round float64."""
+        centred = dict(view)
+        for name, origin in self.origins.items():
+            # A JAX array would round a NumPy one that it is subtracted from.
+            on_host = isinstance(view[name], np.ndarray)
+            centred[name] = (view[name] - (np.asarray(origin) if on_host else origin)).astype(np.float32)
+        return centred
+
+    def with_origins_from(self, view: Arrays, valid: np.ndarray) -> "Encoder":
+        """This encoder with its origins at the large offsets of a first rollout. It runs on the host."""
+        origins = {}
+        for name, unset in self.origins.items():
+            rows = np.asarray(view[name])[valid].reshape(-1, *unset.shape)
+            low, middle, high = np.quantile(rows, [0.1, 0.5, 0.9], axis=0)
+            is_offset = np.abs(middle) > _LARGE_OFFSET * np.where(high > low, high - low, 1)
+            origins[name] = np.where(is_offset & self.normalise, middle, 0).astype(np.float32)
+        return dataclasses.replace(self, origins=origins)  # type: ignore[arg-type]
+
     def __call__(self, observation: Arrays) -> Float[Array, "n size"] | None:
         """None for an observation that has only images."""
         parts = []
         if self.moments.mean.size:
-            boxes = self._boxes(observation)
-            if self.normalise:
-                boxes = jnp.clip((boxes - self.moments.mean) * self.moments.inverse_deviation, -_CLIP, _CLIP)
-            parts.append(boxes)
+            boxes = self.boxes(observation)
+            parts.append(self._standardised(boxes) if self.normalise else boxes)
         for leaf in self.flat:
             if leaf.discrete:
                 values = observation[leaf.name].reshape(-1, self.frames * leaf.size)
@@ -92,7 +124,8 @@ class Encoder(eqx.Module):
     def scaled(self, images: Images) -> list[Float[Array, "n height width channels"]]:
         shaped = [x.reshape(-1, p.height, p.width, p.channels) for p, x in zip(self.pictures, images, strict=True)]
         if self.normalise:
-            return [own.scale(x) for own, x in zip(self.ranges, shaped, strict=True)]
+            tails = [None if picture.in_bytes else self.tail for picture in self.pictures]
+            return [own.scale(x, tail) for own, x, tail in zip(self.ranges, shaped, tails, strict=True)]
         return [x.astype(jnp.float32) for x in shaped]
 
     def look(self, eyes: Sequence[Eye], images: Images) -> list[Array]:
@@ -100,16 +133,34 @@ class Encoder(eqx.Module):
 
     def observe(self, observation: Arrays, weight: Float[Array, " n"]) -> "Encoder":
         """This encoder with the observations added to its statistics."""
-        moments = self.moments.merge(self._boxes(observation), weight) if self.moments.mean.size else self.moments
-        ranges = (
+        ranges = tuple(
             own.merge(picture.arrange(observation[picture.name]), weight)
             for own, picture in zip(self.ranges, self.pictures, strict=True)
         )
-        return dataclasses.replace(self, moments=moments, ranges=tuple(ranges))
+        observed = dataclasses.replace(self, ranges=ranges, tail=jnp.ones((), jnp.float32))
+        if not self.moments.mean.size:
+            return observed
+        boxes = self.boxes(observation)
+        usual = self.usual_range(boxes, weight)
+        outlier = usual.worst_outlier(boxes, weight > 0)
+        moments = self.moments.merge(usual.without_outliers(boxes, usual.believed(outlier, self.last_outlier)), weight)
+        last_outlier = jnp.where(outlier == 0, self.last_outlier, outlier)
+        return dataclasses.replace(observed, moments=moments, last_outlier=last_outlier)
 
-    def centred(self, view: Arrays) -> Arrays:
-        """A raw view as the networks take it. It must be called on the host for a view that is there."""
-        return view
+    def usual_range(self, boxes: Float[Array, "n d"], weight: Float[Array, " n"]) -> UsualRange:
+        """The range of most of these readings, together with two deviations around the mean of earlier ones."""
+        seen, mean, deviation = self.moments.seen, self.moments.mean, jnp.sqrt(self.moments.variance)
+        low, high = trimmed_range(boxes, weight > 0)
+        # A lone event in a feature that is otherwise still is judged by the root of the earlier events' summed squares.
+        events = jnp.where(high > low, 0, deviation * jnp.sqrt(seen) / 2)
+        low = jnp.where(seen > 0, jnp.minimum(low, mean - 2 * deviation), low)
+        high = jnp.where(seen > 0, jnp.maximum(high, mean + 2 * deviation), high)
+        return UsualRange(low, high, jnp.maximum(high - low, events))
+
+    def boxes(self, observation: Arrays) -> Float[Array, "n d"]:
+        """The Box features, before they are standardised."""
+        boxes = (observation[x.name].reshape(-1, self.frames * x.size) for x in self.flat if not x.discrete)
+        return jnp.clip(side_by_side(*(box.astype(jnp.float32) for box in boxes)), -LARGEST, LARGEST)
 
     def input_names(self) -> list[str]:
         """The name of each Box feature. A leaf's stacked frames have the same names."""
@@ -122,6 +173,6 @@ class Encoder(eqx.Module):
         varied = {name for name, variance in zip(names, np.asarray(self.moments.variance), strict=True) if variance}
         return [name for name in dict.fromkeys(names) if name not in varied]
 
-    def _boxes(self, observation: Arrays) -> Array:
-        boxes = (observation[x.name].reshape(-1, self.frames * x.size) for x in self.flat if not x.discrete)
-        return side_by_side(*(box.astype(jnp.float32) for box in boxes))
+    def _standardised(self, boxes: Float[Array, "n d"]) -> Float[Array, "n d"]:
+        z = (boxes - self.moments.mean) * self.moments.inverse_deviation
+        return compress(z, -_KNEE, _KNEE, self.tail)

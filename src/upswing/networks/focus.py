@@ -67,6 +67,21 @@ def carry_over(agent: Agent, moved: Encoder, observation: Arrays, weight: Float[
     return _substitute(agent, moved, shift, jnp.ones_like(shift))
 
 
+def silence_new_inputs(agent: Agent, moved: Encoder) -> Agent:
+    """The agent with zero weights on each feature that has just varied for the first time.
+
+    Those weights were never trained, and would otherwise change the policy at once, however small the variation.
+    """
+    before = agent.policy.encoder
+    if not (before.normalise and before.moments.mean.size):
+        return agent
+    is_new = (before.moments.seen > 0) & (before.moments.variance == 0) & (moved.moments.variance > 0)
+    bodies = [lambda own: own.policy.actor.body, *([] if agent.shared_trunk else [lambda own: own.critic.body])]
+    for where in bodies:
+        agent = eqx.tree_at(where, agent, where(agent).ignoring(is_new))
+    return agent
+
+
 def _substitute(agent: Agent, encoder: Encoder, centre: Features, spread: Features) -> Agent:
     """Rewrite the layers that read the features x, so that they read y, where x = centre + spread·y."""
 

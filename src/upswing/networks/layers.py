@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from upswing.core import references
 from upswing.core.errors import SettingError, describe_exception
@@ -21,6 +21,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "normalised-relu": normalised_relu,
 }
+_FIRST_BIAS = 0.2
 
 
 class Dense(eqx.Module):
@@ -43,6 +44,14 @@ class MLP(eqx.Module):
             x = _ACTIVATIONS[self.activation](layer(x))
         return x
 
+    def ignoring(self, inputs: Bool[Array, " first"]) -> "MLP":
+        """With zero weights on those of its first inputs that are marked."""
+        if not self.layers:
+            return self
+        weight = self.layers[0].weight
+        marked = jnp.pad(inputs, (0, len(weight) - len(inputs)))
+        return eqx.tree_at(lambda own: own.layers[0].weight, self, jnp.where(marked[:, None], 0, weight))
+
     def begin(self, head: Float[Array, "n head"]) -> Float[Array, "n begun"]:
         """The work on the first inputs alone, for `finish` to complete with any number of different tails."""
         if not self.layers:
@@ -61,11 +70,24 @@ class UserNetwork(eqx.Module):
 
     arrays: Any
     rest: tuple[Any, Any] = eqx.field(static=True)
+    inputs: int = eqx.field(static=True)
     width: int = eqx.field(static=True)
 
     def __call__(self, x: Float[Array, "n inputs"]) -> Float[Array, "n width"]:
         leaves, structure = self.rest
         return jax.vmap(eqx.combine(self.arrays, jax.tree.unflatten(structure, leaves)))(x)
+
+    def ignoring(self, inputs: Bool[Array, " first"]) -> "UserNetwork":
+        """As `MLP.ignoring`, for a module in which one `Linear` alone is as wide as the input."""
+
+        def readers(own: UserNetwork) -> list[Array]:
+            parts = jax.tree.leaves(own.arrays, is_leaf=lambda part: isinstance(part, eqx.nn.Linear))
+            return [x.weight for x in parts if isinstance(x, eqx.nn.Linear) and x.in_features == self.inputs]
+
+        if len(readers(self)) != 1:
+            return self
+        marked = jnp.pad(inputs, (0, self.inputs - len(inputs)))
+        return eqx.tree_at(readers, self, replace_fn=lambda weight: jnp.where(marked, 0, weight))
 
     def begin(self, head: Float[Array, "n head"]) -> Float[Array, "n head"]:
         return head
@@ -99,8 +121,12 @@ class Builder:
         if self.settings.activation == "normalised-relu":
             # Without random biases, a normalised layer could not tell an input's size.
             builder = Builder(replace(self.settings, weight_init="uniform"), self.rng)
-        layers = tuple(builder.dense(sizes[i], sizes[i + 1], np.sqrt(2)) for i in range(len(hidden_sizes)))
-        return MLP(layers, self.settings.activation, sizes[-1])
+        layers = [builder.dense(sizes[i], sizes[i + 1], np.sqrt(2)) for i in range(len(hidden_sizes))]
+        if layers and not layers[0].bias.any():
+            # With zero biases an input of zero would give zero features, from which no later layer can learn.
+            bias: Any = np.linspace(-_FIRST_BIAS, _FIRST_BIAS, sizes[1], dtype=np.float32)
+            layers[0] = Dense(layers[0].weight, bias)
+        return MLP(tuple(layers), self.settings.activation, sizes[-1])
 
     def normalised_mlp(self, inputs: int, hidden_sizes: Sequence[int]) -> MLP:
         """Its outputs are bounded however far an input is from the data."""
@@ -120,4 +146,4 @@ class Builder:
             ) from error
         arrays, rest = eqx.partition(module, eqx.is_array)
         leaves, structure = jax.tree.flatten(rest)
-        return UserNetwork(arrays, (tuple(leaves), structure), width)
+        return UserNetwork(arrays, (tuple(leaves), structure), inputs, width)

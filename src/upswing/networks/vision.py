@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Scalar
 
 from upswing.core.spaces import Leaf
 from upswing.maths.kernels import convolve, normalised_relu
+from upswing.maths.outliers import LARGEST, UsualRange, compress, trimmed_range
 from upswing.networks.layers import Builder, Dense
 
 _LEAST_SIDE, _LEAST_GREY_SIDE = 5, 16
@@ -27,6 +28,7 @@ class Picture(NamedTuple):
     width: int
     colours: int
     channels_first: bool
+    in_bytes: bool
 
     @classmethod
     def of(cls, leaf: Leaf, frames: int) -> "Picture | None":
@@ -34,14 +36,16 @@ class Picture(NamedTuple):
             return None
         if len(leaf.shape) == 2:
             is_grey = leaf.working_dtype == np.uint8 and min(leaf.shape) >= _LEAST_GREY_SIDE
-            return cls(leaf.name, frames, leaf.shape[0], leaf.shape[1], 1, False) if is_grey else None
+            return cls(leaf.name, frames, leaf.shape[0], leaf.shape[1], 1, False, True) if is_grey else None
         *leading, a, b, c = leaf.shape
         # Two equal axes are the sides. Otherwise the shorter end is the channels.
         first = a != b and (b == c or a < c)
         height, width, colours = (b, c, a) if first else (a, b, c)
         if min(height, width) < _LEAST_SIDE:
             return None
-        return cls(leaf.name, frames * math.prod(leading), height, width, colours, first)
+        return cls(
+            leaf.name, frames * math.prod(leading), height, width, colours, first, leaf.working_dtype == np.uint8
+        )
 
     @property
     def channels(self) -> int:
@@ -60,8 +64,17 @@ class Picture(NamedTuple):
         return raw.reshape(-1, self.height, self.width, self.channels)
 
 
+def channel_extremes(images: Array) -> Float[Array, "n two_channels"]:
+    """Each image's least value in each channel, and then its greatest."""
+    extremes = jnp.concatenate([images.min(axis=(1, 2)), images.max(axis=(1, 2))], axis=1)
+    return jnp.clip(extremes.astype(jnp.float32), -LARGEST, LARGEST)
+
+
 class Range(NamedTuple):
-    """The least and the greatest value of each channel so far. A uint8 grid may use only 0 to 10 of its 255."""
+    """The least and the greatest value of each channel so far. A uint8 grid may use only 0 to 10 of its 255.
+
+    Bytes are bounded, so only images of other types can have outliers. Those are left out.
+    """
 
     seen: Scalar
     low: Float[Array, " channels"]
@@ -72,18 +85,28 @@ class Range(NamedTuple):
         return cls(*(np.zeros(shape, np.float32) for shape in ((), channels, channels)))  # type: ignore[arg-type]
 
     def merge(self, images: Array, weight: Float[Array, " n"]) -> "Range":
-        real = weight[:, None] > 0
-        low = jnp.where(real, images.min(axis=(1, 2)).astype(jnp.float32), jnp.inf).min(axis=0)
-        high = jnp.where(real, images.max(axis=(1, 2)).astype(jnp.float32), -jnp.inf).max(axis=0)
+        real, extremes = weight[:, None] > 0, channel_extremes(images)
+        if images.dtype != jnp.uint8:
+            usual = self.usual_range(extremes, weight)
+            extremes = jnp.where(usual.width > 0, usual.without_outliers(extremes), extremes)
+        least, greatest = jnp.split(extremes, 2, axis=1)
+        low, high = jnp.where(real, least, jnp.inf).min(axis=0), jnp.where(real, greatest, -jnp.inf).max(axis=0)
         known, seen = self.seen > 0, jnp.maximum(self.seen, real.any())
         low = jnp.minimum(low, jnp.where(known, self.low, jnp.inf))
         high = jnp.maximum(high, jnp.where(known, self.high, -jnp.inf))
         return Range(seen, jnp.where(seen, low, 0), jnp.where(seen, high, 0))
 
-    def scale(self, images: Array) -> Array:
-        """From the range onto [0, 1]. A value that is far outside it is clipped."""
+    def usual_range(self, extremes: Float[Array, "n two_channels"], weight: Float[Array, " n"]) -> UsualRange:
+        low, high = (ends.reshape(2, -1) for ends in trimmed_range(extremes, weight > 0))
+        low = jnp.tile(jnp.where(self.seen > 0, jnp.minimum(low[0], self.low), low[0]), 2)
+        high = jnp.tile(jnp.where(self.seen > 0, jnp.maximum(high[1], self.high), high[1]), 2)
+        return UsualRange(low, high, high - low)
+
+    def scale(self, images: Array, tail: Scalar | None) -> Array:
+        """From the range onto [0, 1]. A value that is far outside it is compressed or, with no `tail`, clipped."""
         span = jnp.where(self.high > self.low, self.high - self.low, np.float32(1))
-        return jnp.clip((images.astype(jnp.float32) - self.low) * (1 / span), -1.0, 2.0)
+        scaled = (images.astype(jnp.float32) - self.low) * (1 / span)
+        return jnp.clip(scaled, -1.0, 2.0) if tail is None else compress(scaled, -1.0, 2.0, tail)
 
 
 class Eye(eqx.Module):

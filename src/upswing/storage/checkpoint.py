@@ -7,11 +7,13 @@ from upswing.algorithms.novelty import Novelty
 from upswing.collect.collector import CollectorState
 from upswing.core.clock import Clock
 from upswing.core.errors import StorageError
+from upswing.maths.outliers import RewardLimit
 from upswing.maths.returns import RewardScaler
 from upswing.networks.agent import Agent
-from upswing.storage.tensors import Tensors, fill_arrays, name_arrays, read_tensors, write_tensors
+from upswing.storage.migration import fill_migrated
+from upswing.storage.tensors import Tensors, name_arrays, read_tensors, write_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class LearnerState(NamedTuple):
@@ -19,6 +21,7 @@ class LearnerState(NamedTuple):
     algorithm: Any
     rewards: RewardScaler
     novelty: Novelty | None = None
+    reward_limit: RewardLimit | None = None
 
 
 class RunState(NamedTuple):
@@ -50,7 +53,9 @@ class Checkpoint(NamedTuple):
     def restore(self, template: RunState) -> RunState:
         """The stored state, in the structure of a fresh one."""
         try:
-            trees = {name: fill_arrays(tree, self.tensors, name) for name, tree in _trees(template).items()}
+            trees = {
+                name: fill_migrated(tree, self.header, self.tensors, name) for name, tree in _trees(template).items()
+            }
         except ValueError as error:
             raise StorageError(
                 f"{self.path} does not fit this run's env and settings: {error}. "

@@ -16,6 +16,7 @@ import numpy as np
 
 from upswing.core.errors import StorageError, UpswingError, describe_exception, import_extra
 from upswing.core.spaces import MASK, MASK_KEY, MEMORY, Leaf
+from upswing.maths.kernels import standard_operations
 from upswing.networks.acting import decide
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
@@ -24,6 +25,8 @@ from upswing.storage.policy_file import sample_views
 
 FORMAT_VERSION = 1
 _CHECKED_ROWS = 64
+# Old enough for onnxruntime 1.20, and for most devices' converters.
+_OPSET = 18
 
 
 def export_onnx(policy: Policy | Team, path: str | os.PathLike[str]) -> None:
@@ -64,10 +67,12 @@ def _convert(policy: Policy) -> bytes:
     # Some of onnxruntime's operators take no bytes.
     shapes = [jax.ShapeDtypeStruct(("batch", *x.shape), "int32" if x.discrete else "float32") for x in inputs]
     try:
-        model = jax2onnx.to_onnx(act, shapes, model_name="upswing_policy")
+        with standard_operations():
+            model = jax2onnx.to_onnx(act, shapes, model_name="upswing_policy", opset=_OPSET)
     except Exception as error:
         raise UpswingError(f"The policy's network cannot be written as ONNX: {describe_exception(error)}") from error
     _give_interface(onnx, model.graph, policy)
+    model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import)
     onnx.helper.set_model_props(model, {"upswing": json.dumps({"format_version": FORMAT_VERSION})})
     content = model.SerializeToString()
     _verify(runtime.InferenceSession(content, providers=["CPUExecutionProvider"]), policy)
@@ -119,7 +124,7 @@ def _check_converter() -> None:
 
 
 def _give_interface(onnx: Any, graph: Any, policy: Policy) -> None:
-    """Put casts at both ends of the graph, from and to the env's own names and dtypes."""
+    """Join both ends of the graph to the env's own names, dtypes and offsets."""
     make, (inputs, outputs) = onnx.helper, ports(policy)
     # The converter's own names, such as in_0, could clash with a user's keys.
     onnx.compose.add_prefix_graph(graph, "upswing/", inplace=True)
@@ -129,7 +134,16 @@ def _give_interface(onnx: Any, graph: Any, policy: Policy) -> None:
         return make.make_tensor_value_info(name, element, ["batch", *leaf.shape])
 
     for inner, (name, leaf) in zip(graph.input, inputs.items(), strict=True):
-        graph.node.insert(0, make.make_node("Cast", [name], [inner.name], to=inner.type.tensor_type.elem_type))
+        source, nodes = name, []
+        if np.any(origin := policy.encoder.origins.get(leaf.name, 0)):
+            # As in `act`: the offset goes before the digits do.
+            wide, stored, source = (f"upswing/{part}/{name}" for part in ("wide", "origin", "centred"))
+            graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(origin, np.float64), stored))
+            nodes = [make.make_node("Cast", [name], [wide], to=onnx.TensorProto.DOUBLE)]
+            nodes += [make.make_node("Sub", [wide, stored], [source])]
+        nodes += [make.make_node("Cast", [source], [inner.name], to=inner.type.tensor_type.elem_type)]
+        for node in reversed(nodes):
+            graph.node.insert(0, node)
         inner.CopyFrom(port(name, leaf))
     for inner, (name, leaf) in zip(graph.output, outputs.items(), strict=True):
         outer = port(name, leaf)
@@ -150,10 +164,10 @@ def _verify(session: Any, policy: Policy) -> None:
     if policy.masked:
         view[MASK] = np.random.default_rng(0).random((_CHECKED_ROWS, policy.action_layout.options)) < 0.8
         view[MASK] |= ~policy.action_layout.allows_any(view[MASK])[:, None]
+    view |= {name: view[name] + np.asarray(origin, float) for name, origin in policy.encoder.origins.items()}
     feed = {name: view[leaf.name].astype(leaf.dtype) for name, leaf in inputs.items()}
-    actions, memory = decide(
-        policy, {x.name: feed[name].astype(view[x.name].dtype) for name, x in inputs.items()}, None
-    )
+    view = {x.name: feed[name].astype(view[x.name].dtype) for name, x in inputs.items()}
+    actions, memory = decide(policy, policy.encoder.centred(view), None)
     expected = policy.in_env_types(actions) | {MEMORY: memory}
     for leaf, found in zip(outputs.values(), session.run(None, feed), strict=True):
         wanted = np.asarray(expected[leaf.name], float)

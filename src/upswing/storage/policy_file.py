@@ -15,10 +15,11 @@ from upswing.networks.layers import Builder
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
 from upswing.settings.run import NetworkSettings
+from upswing.storage.migration import fill_migrated
 from upswing.storage.run_folder import POLICY, refuse_collection
 from upswing.storage.tensors import Tensors, fill_arrays, name_arrays, read_tensors, write_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SAMPLE_ROWS = 4
 
 
@@ -59,7 +60,7 @@ def rename_network(path: Path, name: str) -> None:
     header, tensors = read_tensors(path, "policy", FORMAT_VERSION)
     for own in header.get("groups", [header]):
         own["architecture"]["network"] = name
-    write_tensors(path, "policy", FORMAT_VERSION, header, tensors)
+    write_tensors(path, "policy", header["format_version"], header, tensors)
 
 
 def policy_path(path: str | os.PathLike[str]) -> Path:
@@ -74,7 +75,7 @@ def policy_path(path: str | os.PathLike[str]) -> Path:
 
 
 def load_policy(path: str | os.PathLike[str], *, network: Any = None, allow_code: bool = False) -> Any:
-    """Open a policy file, or a run folder's final policy. It is a `Policy`, or a `Team` if groups had one each.
+    """Open a policy file, or a run folder's delivered policy. It is a `Policy`, or a `Team` if groups had one each.
 
     A policy with your own network needs that code again. Pass it as `network`, or pass `allow_code=True` to import
     what the file names. Otherwise nothing that a file names is ever run.
@@ -83,7 +84,7 @@ def load_policy(path: str | os.PathLike[str], *, network: Any = None, allow_code
     header, tensors = read_tensors(path, "policy", FORMAT_VERSION)
     if "groups" not in header:
         return _unpack(path, header, tensors, "", network, allow_code)
-    groups = enumerate(header["groups"])
+    groups = enumerate(header | own for own in header["groups"])
     policies = {own["name"]: _unpack(path, own, tensors, f"{index}.", network, allow_code) for index, own in groups}
     return Team(policies, tuple((agent, group) for agent, group in header["members"]))
 
@@ -99,8 +100,8 @@ def _unpack(
             settings = dataclasses.replace(settings, network=network)
         layouts = (Layout.from_json(header[role]) for role in ("observation", "action"))
         blank = Policy.create(next(layouts), next(layouts), Builder(settings, None), header["masked"])
-        policy, stored = fill_arrays(blank, tensors, f"{prefix}policy"), tensors[f"{prefix}sample.outputs"]
-        like = policy.recall.begin(policy.encoder.layout.zeros(_SAMPLE_ROWS))
+        policy, stored = fill_migrated(blank, header, tensors, f"{prefix}policy"), tensors[f"{prefix}sample.outputs"]
+        like = policy.recall.begin(policy.encoder.centred(policy.encoder.layout.zeros(_SAMPLE_ROWS)))
         outputs, action = _respond(policy, fill_arrays(like, tensors, f"{prefix}sample.observation"), stored)
         expected = stored, fill_arrays(action, tensors, f"{prefix}sample.action")
     except (KeyError, TypeError, ValueError) as error:
@@ -115,13 +116,13 @@ def _unpack(
 
 
 def sample_views(policy: Policy, rows: int) -> Arrays:
-    """A fixed batch that is spread like what the policy was trained on."""
+    """A fixed batch of centred views that is spread like what the policy was trained on."""
     rng, encoder = np.random.default_rng(0), jax.device_get(policy.encoder)
     boxes = encoder.moments.mean + np.sqrt(encoder.moments.variance) * rng.normal(
         size=(rows, encoder.moments.mean.size)
     )
     ranges = {picture.name: own for picture, own in zip(encoder.pictures, encoder.ranges, strict=True)}
-    sample = policy.recall.begin(encoder.layout.zeros(rows))
+    sample = policy.recall.begin(encoder.centred(encoder.layout.zeros(rows)))
     for leaf in encoder.layout.leaves:
         shape, size = sample[leaf.name].shape, encoder.frames * leaf.size
         if leaf.discrete:
@@ -132,7 +133,7 @@ def sample_views(policy: Policy, rows: int) -> Arrays:
             values, boxes = boxes[:, :size], boxes[:, size:]
         if leaf.working_dtype == np.uint8:
             values = values.clip(0, 1 if leaf.dtype == "bool" else 255)
-        sample[leaf.name] = values.reshape(shape).astype(leaf.working_dtype)
+        sample[leaf.name] = values.reshape(shape).astype(sample[leaf.name].dtype)
     if MEMORY in sample:
         sample[MEMORY] = rng.uniform(-1, 1, sample[MEMORY].shape).astype(np.float32)
     return sample

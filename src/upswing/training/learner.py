@@ -14,10 +14,13 @@ from upswing.core.errors import DivergenceError, UpswingError, describe_exceptio
 from upswing.core.programs import Program, as_key
 from upswing.core.rollout import Rollout
 from upswing.envs.layouts import Layouts
+from upswing.maths.outliers import RewardLimit
 from upswing.networks.agent import Agent
-from upswing.networks.focus import carry_over, focus, reward_unit, scale_values, unfocus
+from upswing.networks.encoder import Encoder
+from upswing.networks.focus import carry_over, focus, reward_unit, scale_values, silence_new_inputs, unfocus
 from upswing.settings.schedule import Schedule
 from upswing.storage.checkpoint import LearnerState
+from upswing.training.absurd_values import Reporter, fields_of, find_candidates
 
 
 @jax.tree_util.register_pytree_node_class
@@ -25,7 +28,12 @@ class _Packed:
     """Named scalars as one array, because each array that crosses into or out of a program has a cost."""
 
     def __init__(self, names: tuple[str, ...], values: Any) -> None:
+        """Any values beyond the named ones are `rest`."""
         self.names, self.values = names, values
+
+    @property
+    def rest(self) -> np.ndarray:
+        return np.asarray(self.values)[len(self.names) :]
 
     def unpack(self) -> dict[str, Any]:
         return {name: self.values[index] for index, name in enumerate(self.names)}
@@ -40,7 +48,8 @@ class _Packed:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _init(algorithm: Algorithm, layouts: Layouts, coefficients: _Packed, agent: Agent) -> Any:
-    view, flag, reward = agent.policy.recall.begin(layouts.blank(1)), jnp.zeros(1, bool), jnp.zeros(1, jnp.float32)
+    view = agent.policy.recall.begin(agent.centred(jax.tree.map(jnp.asarray, layouts.blank(1))))
+    flag, reward = jnp.zeros(1, bool), jnp.zeros(1, jnp.float32)
     distribution, bonus = agent.policy.distribution(view), None if algorithm.novelty_weight is None else reward
     row = Rollout(view, distribution.mode(), distribution, reward, flag, flag, view, flag, bonus=bonus)
     shape = algorithm.rollout_steps, algorithm.num_envs
@@ -57,7 +66,13 @@ def learn(
     metrics: Metrics = {}
     if algorithm.clip_rewards:
         rollout = rollout._replace(reward=jnp.sign(rollout.reward))
+    assert state.reward_limit
+    reward_limit = state.reward_limit.observe(rollout.reward, rollout.valid)
+    limit = reward_limit.limit if algorithm.scale_rewards else jnp.float32(jnp.inf)
+    candidates = find_candidates(_normalising(agent), rollout, limit)
     if algorithm.scale_rewards:
+        rollout = rollout._replace(reward=jnp.clip(rollout.reward, -limit, limit))
+        rewards = rewards.rescaled(reward_limit.correction_since(state.reward_limit))
         rewards, local_scale = rewards.observe(rollout.reward, rollout.done, rollout.valid, algorithm.gamma)
         # A bonus keeps its own size, so the values that were learned from it cannot change their unit.
         unit = reward_unit(local_scale, rewards.scale) if algorithm.focus and state.novelty is None else unit
@@ -85,12 +100,36 @@ def learn(
         agent = scale_values(focus(agent, rollout.observation, weight), 1 / unit)
     agent, own, logged = algorithm.update(agent, state.algorithm, rollout, as_key(key))
     if algorithm.focus:
-        agent = carry_over(scale_values(unfocus(agent), unit), observed[0], rollout.observation, weight)
+        agent = scale_values(unfocus(agent), unit)
+    agent = silence_new_inputs(agent, observed[0])
+    if algorithm.focus:
+        agent = carry_over(agent, observed[0], rollout.observation, weight)
     agent = agent.with_encoders(*observed)
-    finite = jnp.isfinite(jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(agent)])).all()
+    finite = jnp.isfinite(jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves((agent, scale))])).all()
     metrics = {**logged, **metrics, "finite": finite}
     values = jnp.stack([jnp.asarray(value, jnp.float32) for value in metrics.values()])
-    return LearnerState(agent, own, rewards, novelty), _Packed(tuple(metrics), values)
+    packed = _Packed(tuple(metrics), jnp.concatenate([values, candidates.ravel()]))
+    return LearnerState(agent, own, rewards, novelty, reward_limit), packed
+
+
+def centred(agent: Agent, rollout: Rollout) -> Rollout:
+    """A collector's rollout as `learn` takes it."""
+    seen, final = agent.centred(rollout.observation), agent.centred(rollout.final_observation)
+    return rollout._replace(observation=seen, final_observation=final)
+
+
+def _normalising(agent: Agent) -> list[Encoder]:
+    return [encoder for encoder in agent.encoders if encoder and encoder.normalise]
+
+
+def _with_origins(agent: Agent, rollout: Rollout) -> Agent:
+    """An encoder that has seen nothing gave zero features, so its origins can still be chosen."""
+    if not any(encoder.origins and not encoder.moments.seen for encoder in _normalising(agent)):
+        return agent
+    valid = np.asarray(rollout.valid)
+    return agent.with_encoders(
+        *(x if not x or x.moments.seen else x.with_origins_from(rollout.observation, valid) for x in agent.encoders)
+    )
 
 
 class Learner:
@@ -98,7 +137,8 @@ class Learner:
 
     def __init__(self, algorithm: Algorithm, layouts: Layouts, first: LearnerState, clock: Clock) -> None:
         """`first` lacks the algorithm's own state, which takes compiling."""
-        self.algorithm, self.first, self.clock = algorithm, first, clock
+        self.algorithm, self.clock, self._reporter = algorithm, clock, Reporter()
+        self.first = first._replace(reward_limit=RewardLimit.around(float(first.rewards.moments.variance[0]) ** 0.5))
         blank = algorithm.with_values(dict.fromkeys(algorithm.coefficients(0), 0.0))
         self._init = Program(_init, clock, blank, layouts)
         self.program = Program(learn, clock, blank)
@@ -112,11 +152,13 @@ class Learner:
 
     def learn(self, state: LearnerState, rollout: Rollout, progress: float, key: np.ndarray) -> Any:
         with self.clock.measure("learning"):
+            state = state._replace(agent=_with_origins(state.agent, rollout))
+            rollout = centred(state.agent, rollout)
             return jax.block_until_ready(self._call(self.program, self.coefficients(progress), state, rollout, key))
 
     def read_metrics(self, packed: _Packed, progress: float, step: int) -> dict[str, float]:
         """An update's metrics, with the value that each schedule had."""
-        metrics = dict(zip(packed.names, np.asarray(packed.values).tolist(), strict=True))
+        metrics = dict(zip(packed.names, np.asarray(packed.values)[: len(packed.names)].tolist(), strict=True))
         if not metrics.pop("finite"):
             raise DivergenceError(
                 f"Training diverged at step {step}: the networks are no longer finite. Lower learning_rate, keep "
@@ -130,7 +172,12 @@ class Learner:
 
     def warnings(self, learned: Any, first_step: int, envs: int) -> tuple[str, ...]:
         """What was amiss in the rollout of `envs` envs, which began after `first_step` steps."""
-        return ()
+        state, candidates = learned[0], learned[1].rest.reshape(-1, 3)
+        if not (candidates[:, 0] > 1).any():
+            return ()
+        rows = np.arange(self.algorithm.rollout_steps * self.algorithm.num_envs)
+        steps = first_step + 1 + rows // (self.algorithm.num_envs // envs)
+        return self._reporter.warnings(candidates, fields_of(_normalising(state.agent)), steps)
 
     def _call(self, program: Program, *arguments: Any) -> Any:
         try:
