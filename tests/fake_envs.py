@@ -1,7 +1,9 @@
 """Small envs whose every value is known, and stand-ins for other libraries. Workers import this, so JAX is not here."""
 
 import copy
+import ctypes
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -116,6 +118,12 @@ class Faulty(Counter):
         if self.fault == "stall":
             print("stalling", flush=True)
             time.sleep(600)
+        if self.fault == "freeze":
+            for own_session in (False, True):
+                (Path(self.pids) / str(subprocess.Popen(["sleep", "600"], start_new_session=own_session).pid)).touch()
+            print("stalling", flush=True)
+            # A C call that keeps the GIL.
+            ctypes.PyDLL(None).sleep(600)
         return {
             "nan reward": (observation, np.nan, terminated, truncated, info),
             "nan observation": (observation * np.nan, reward, terminated, truncated, info),

@@ -15,7 +15,8 @@ from upswing.collect.host import HostCollector
 from upswing.core.clock import Clock
 from upswing.core.rollout import Rollout
 from upswing.core.seeding import Stream, stream_key
-from upswing.envs import source as sources
+from upswing.envs import placement
+from upswing.envs.placement import make_copies
 
 
 def collect(env, policy, count=1, **settings):
@@ -96,11 +97,11 @@ def test_a_jax_env_starts_afresh_at_each_reset():
 def test_workers_change_nothing_in_a_run(workers, monkeypatch):
     settings = TINY | {"eval_every": 24, "eval_episodes": 3, "score_episodes": 5}
     alone = upswing.train(Noisy, steps=72, **settings)
-    monkeypatch.setattr(sources.Source, "_choose_shares", lambda *_: 2)
+    monkeypatch.setattr(placement, "_choose_workers", lambda *_: (2, False) if workers else (1, True))
     shared = upswing.train(Noisy, steps=72, **settings | {"workers": workers})
     assert alone.evaluation == shared.evaluation
     assert alone.metrics.keys() == shared.metrics.keys()
-    for name in alone.metrics.keys() - {"seconds", "cpu_seconds"}:
+    for name in alone.metrics.keys() - {"seconds", "cpu_seconds", "compile_seconds"}:
         np.testing.assert_array_equal(alone.metrics[name], shared.metrics[name], err_msg=name)
     jax.tree.map(np.testing.assert_array_equal, alone.policy, shared.policy)
 
@@ -115,10 +116,10 @@ def test_the_time_of_a_step_decides_where_envs_are_stepped(milliseconds, in_work
         def observe(self):
             return np.float32([os.getpid() != parent])
 
-    monkeypatch.setattr(sources, "available_cores", lambda: 3)
+    monkeypatch.setattr(placement, "available_cores", lambda: 3)
     source = source_of(Placed, workers=None)
     source.step_seconds = milliseconds / 1000 / 6
-    with contextlib.closing(source.open_pool(6)) as pool:
+    with contextlib.closing(make_copies(source, 6)) as pool:
         assert pool.reset([0] * 6)["observation"][:, 0].tolist() == in_workers
 
 

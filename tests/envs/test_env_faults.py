@@ -1,6 +1,7 @@
 import contextlib
 import subprocess
 import sys
+import time
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +13,12 @@ from gymnasium.vector import SyncVectorEnv
 
 import upswing
 from upswing.core.errors import EnvError
+from upswing.envs.placement import make_copies
 from upswing.storage.checkpoint import Checkpoint
-from upswing.storage.run_folder import CHECKPOINT
+from upswing.storage.config_file import write_config
+from upswing.storage.run_folder import CHECKPOINT, CONFIG
+from upswing.training.config import resolve_config
+from upswing.training.run_pool import RunPool
 
 
 def assert_saved_before_step_100(folder):
@@ -113,8 +118,9 @@ PARENT = """
 import sys
 import numpy as np
 from fake_envs import Faulty, source_of
+from upswing.envs.placement import make_copies
 
-pool = source_of(Faulty, workers=2, env_kwargs={"fault": "stall", "at": 2, "pids": sys.argv[1]}).open_pool(2)
+pool = make_copies(source_of(Faulty, workers=2, env_kwargs={"fault": "freeze", "at": 2, "pids": sys.argv[1]}), 2)
 pool.reset([0, 1])
 actions = {"action": np.zeros((2, 1), np.float32)}
 pool.step(actions)
@@ -122,14 +128,14 @@ pool.step(actions, np.array([True, False]))
 """
 
 
-def test_busy_and_idle_workers_end_when_their_parent_is_killed(tmp_path, monkeypatch):
+def test_busy_and_idle_workers_and_their_solvers_end_when_their_parent_is_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
     with subprocess.Popen([sys.executable, "-c", PARENT, tmp_path], stdout=subprocess.PIPE, text=True) as parent:
         workers = []
         try:
             assert parent.stdout.readline() == "stalling\n"
             workers = [psutil.Process(pid) for pid in workers_in(tmp_path)]
-            assert len(workers) == 2
+            assert len(workers) == 4
             parent.kill()
             # The workers hold the pipe too, so it closes only when they have gone.
             assert parent.communicate(timeout=60)[0] == ""
@@ -139,6 +145,60 @@ def test_busy_and_idle_workers_end_when_their_parent_is_killed(tmp_path, monkeyp
                     process.kill()
 
 
+def has_ended(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        for _ in range(600):
+            if process.status() == psutil.STATUS_ZOMBIE:
+                return True
+            time.sleep(0.05)
+        process.kill()
+        return False
+    return True
+
+
+def test_a_stalled_workers_solvers_end_with_it(tmp_path):
+    arguments = {"fault": "freeze", "at": 1, "pids": str(tmp_path)}
+    source = source_of(Faulty, workers=1, worker_timeout=2.0, env_kwargs=arguments)
+    with contextlib.closing(make_copies(source, 1)) as pool:
+        pool.reset([0])
+        with pytest.raises(EnvError, match="stalled"):
+            pool.step({"action": np.zeros((1, 1), np.float32)})
+    assert [has_ended(pid) for pid in workers_in(tmp_path)] == [True] * 3
+
+
+def test_a_run_whose_own_process_hangs_or_crashes_ends_and_names_the_env(tmp_path):
+    with contextlib.closing(RunPool(2, lambda *position: None)) as pool:
+        for fault in ("stall", "exit"):
+            settings = TINY | {"env": "fake_envs:Faulty", "env_kwargs": {"fault": fault, "at": 2}, "worker_timeout": 1}
+            del settings["progress"]
+            write_config(tmp_path / fault / CONFIG, resolve_config(settings).stored())
+            pool.submit(tmp_path / fault, {})
+        errors = sorted(pool.collect().error for _ in range(2))
+    assert errors[0].startswith("Faulty stalled: no answer in 1 s.")
+    assert errors[1] == "Its process exited with code 7 inside Faulty."
+
+
+CRASH = """
+import os, sys
+from upswing.core.watch import Watch
+
+with Watch("Boiler", 1):
+    if sys.argv[1] == "inside":
+        os._exit(3)
+os._exit(3)
+"""
+
+
+def test_a_process_that_dies_inside_an_env_has_it_named():
+    inside, outside = (
+        subprocess.run([sys.executable, "-c", CRASH, where], capture_output=True, text=True).stderr
+        for where in ("inside", "outside")
+    )
+    assert inside.startswith("upswing: the process died inside Boiler.")
+    assert outside == ""
+
+
 def test_an_env_that_cannot_be_sent_to_a_worker_is_explained(tmp_path):
     with (tmp_path / "log").open("w") as log, pytest.raises(EnvError, match=r"cannot be sent.*workers=0"):
-        source_of(Faulty, workers=2, env_kwargs={"fault": log}).open_pool(2)
+        make_copies(source_of(Faulty, workers=2, env_kwargs={"fault": log}), 2)

@@ -12,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 
 import upswing
 from upswing.core.errors import EnvError, SettingError
+from upswing.envs.placement import make_copies
 
 FILE = """
 import gymnasium
@@ -41,7 +42,7 @@ def user_code(tmp_path, monkeypatch):
 
 
 def first_steps(source, count, lanes=2):
-    pool = source.open_pool(lanes)
+    pool = make_copies(source, lanes)
     try:
         pool.reset(list(range(pool.lanes)))
         return [pool.step({"action": np.zeros((pool.lanes, 1), np.float32)}) for _ in range(count)]

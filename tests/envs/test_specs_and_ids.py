@@ -10,6 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 
 import upswing
 from upswing.core.errors import EnvError
+from upswing.envs.placement import make_copies
 from upswing.envs.registry import find_spec
 
 
@@ -61,7 +62,7 @@ def test_a_spec_keeps_its_arguments_and_wrappers(workers, monkeypatch):
     monkeypatch.setattr(sys.modules["__main__"], "Bonus", Bonus, raising=False)
     spec = EnvSpec("Paid-v0", lambda **arguments: Bonus(Counter(**arguments), 0.5))
     spec = Bonus(gymnasium.make(spec, pay=10.0), 100).spec
-    with contextlib.closing(source_of(spec, workers=workers).open_pool(1)) as pool:
+    with contextlib.closing(make_copies(source_of(spec, workers=workers), 1)) as pool:
         pool.reset([0])
         assert pool.step({"action": np.zeros((1, 1), np.float32)}).reward.tolist() == [110.5]
 

@@ -7,6 +7,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import upswing
 from upswing.core.errors import EnvError
+from upswing.envs.placement import make_copies
 
 ZEROS = {"action": np.zeros((2, 1), np.float32)}
 MAKERS = {
@@ -20,7 +21,7 @@ each_kind = pytest.mark.parametrize("kind", MAKERS)
 
 
 def real_transitions(env, count):
-    pool = source_of(env).open_pool(2)
+    pool = make_copies(source_of(env), 2)
     observation, lanes = pool.reset([0, 1]), ([], [])
     steps = [pool.step(ZEROS) for _ in range(2 * count)]
     for step in steps:
@@ -54,6 +55,12 @@ def test_an_array_changed_in_place_is_copied(mode):
 def test_a_final_observation_that_gymnasium_has_already_lost_is_refused():
     with pytest.raises(EnvError, match="changed in place, so same-step autoreset loses"):
         real_transitions(SyncVectorEnv([InPlace] * 2, autoreset_mode=AutoresetMode.SAME_STEP), 6)
+
+
+def test_one_that_was_lost_in_another_process_is_refused_too():
+    env = AsyncVectorEnv([InPlace] * 2, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP)
+    with contextlib.closing(env), pytest.raises(EnvError, match="changed in place, so same-step autoreset loses"):
+        real_transitions(env, 6)
 
 
 def test_one_array_that_never_changes_is_accepted():
@@ -91,7 +98,7 @@ def test_filler_rows_enter_no_statistic_or_step_count(kind):
 
 
 def test_a_vector_env_is_seeded_lane_by_lane():
-    observation = source_of(SyncVectorEnv([Noisy] * 2)).open_pool(2).reset([40, 7])["observation"]
+    observation = make_copies(source_of(SyncVectorEnv([Noisy] * 2)), 2).reset([40, 7])["observation"]
     np.testing.assert_array_equal(observation, [Noisy().reset(seed=seed)[0] for seed in (40, 7)])
 
 

@@ -1,5 +1,6 @@
 """What the collectors have in common."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -24,8 +25,8 @@ class Collector(Protocol):
     def start(self, key: np.ndarray) -> CollectorState:
         """Begin an episode in every env."""
 
-    def restore(self, state: CollectorState) -> bool:
-        """After `start`, put the envs back as they were. False if they cannot be."""
+    def restore(self, state: CollectorState, columns: Iterable[str] = ()) -> bool:
+        """After `start`, put the envs back as they were. False if they cannot be. `columns` are the metrics' so far."""
 
     def collect(
         self, policy: Any, state: CollectorState, key: np.ndarray, step: int, correlation: Any = None

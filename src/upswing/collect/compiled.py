@@ -1,6 +1,7 @@
 """The compiled collector: one scan over a JAX env."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,7 +13,8 @@ from upswing.core.clock import Clock
 from upswing.core.programs import as_key
 from upswing.core.rollout import Rollout
 from upswing.core.spaces import MASK
-from upswing.envs.contract import Fault, InfoTotals, find_fault
+from upswing.envs.contract import Fault, find_fault
+from upswing.envs.info import InfoTotals
 from upswing.envs.jax_env import CompiledEnv, EnvState
 from upswing.envs.layouts import NO_LEGAL_ACTION
 from upswing.envs.source import Source
@@ -70,7 +72,7 @@ class CompiledCollector:
     def start(self, key: np.ndarray) -> CollectorState:
         return CollectorState(self._reset(key))
 
-    def restore(self, state: CollectorState) -> bool:
+    def restore(self, state: CollectorState, columns: Iterable[str] = ()) -> bool:
         return True
 
     def collect(

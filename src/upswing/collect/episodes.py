@@ -19,7 +19,7 @@ class Episodes(NamedTuple):
 def follow_episodes(running: Episodes, rollout: Rollout) -> tuple[Episodes, Episodes]:
     """From each lane's episode so far, the episodes that the rollout finishes and those that it leaves running."""
     valid = np.asarray(rollout.valid)
-    done = (np.asarray(rollout.terminated) | np.asarray(rollout.truncated)) & valid
+    done = np.asarray(rollout.terminated) | np.asarray(rollout.truncated)
     ended = done.sum(axis=0)
     last = np.cumsum(ended + 1) - 1
     first = last - ended
@@ -31,4 +31,6 @@ def follow_episodes(running: Episodes, rollout: Rollout) -> tuple[Episodes, Epis
         return sums
 
     returns, lengths = totals(np.where(valid, rollout.reward, 0), running.returns), totals(valid, running.lengths)
-    return Episodes(np.delete(returns, last), np.delete(lengths, last)), Episodes(returns[last], lengths[last])
+    # An episode that ends in filler was given up.
+    whole = np.sort(episode[done & valid])
+    return Episodes(returns[whole], lengths[whole]), Episodes(returns[last], lengths[last])

@@ -1,6 +1,7 @@
 """The host collector: any env of one agent."""
 
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from upswing.core.clock import Clock
 from upswing.core.seeding import env_seeds
 from upswing.core.spaces import Arrays
 from upswing.envs.contract import Fault, Transition, blaming, check_values
+from upswing.envs.info import InfoColumns
+from upswing.envs.lone_pool import LonePool
+from upswing.envs.placement import open_pool
 from upswing.envs.source import Source
 from upswing.networks.policy import Policy
 
@@ -20,17 +24,27 @@ class Hosted:
 
     def __init__(self, source: Source, envs: int, steps: int, clock: Clock) -> None:
         self.source, self.steps, self.clock = source, steps, clock
-        self.pool = source.open_pool(envs)
+        self._copies = open_pool(source, envs)
+        self.pool: Any = LonePool(self._copies) if envs == 1 and source.fixed_lanes is None else self._copies
+        self._columns = InfoColumns()
 
-    def restore(self, state: CollectorState) -> bool:
+    def restore(self, state: CollectorState, columns: Iterable[str] = ()) -> bool:
+        self._columns = InfoColumns(columns)
         if state.saved_envs is not None:
             with blaming(self.source.name, "while resuming"):
                 self.pool.restore(state.saved_envs)
         return state.saved_envs is not None
 
+    def begin_rollout(self, step: int) -> None:
+        self._copies.when = f"in the rollout after step {step:,}"
+
     def collected(self, arrays: Any, rollout: Any, step: int) -> Collected:
         with blaming(self.source.name, f"after step {step}"):
-            return Collected(CollectorState(arrays, self.pool.save()), rollout, self.pool.take_info().means())
+            state, info = CollectorState(arrays, self.pool.save()), self._columns.means(self.pool.take_info())
+        lines = self.source.restarts.take_lines()
+        if self.source.restarts.allowed:
+            info["env_restarts"] = float(len(lines))
+        return Collected(state, rollout, info, lines)
 
     def close(self) -> None:
         self.pool.close()
@@ -51,6 +65,7 @@ class HostCollector(Hosted):
         self, policy: Policy, state: CollectorState, key: np.ndarray, step: int, correlation: Any = None
     ) -> Collected:
         lanes, env_seconds = self._lanes, 0.0
+        self.begin_rollout(step)
         with self.clock.measure("acting"):
             lanes.begin(policy, state.arrays, key, correlation)
             for index in range(self.steps):

@@ -68,5 +68,15 @@ class Lanes:
     def rollout(self) -> Rollout:
         seen, action, final, (reward, *flags, valid) = jax.tree.map(lambda *steps: np.array(steps), *self._rows)
         self._rows = []
+        valid = _without_dropped(valid, flags[0] | flags[1])
         distribution = self._distributions(self._policy, self._centred(seen))
         return Rollout(seen, action, distribution, reward.astype(np.float32), flags[0], flags[1], final, valid)
+
+
+def _without_dropped(valid: np.ndarray, done: np.ndarray) -> np.ndarray:
+    """An episode that was given up ends in a row that is not valid. Its earlier rows become filler too."""
+    valid = valid.copy()
+    for time, lane in np.argwhere(done & ~valid):
+        ends = np.flatnonzero(done[:time, lane])
+        valid[ends[-1] + 1 if len(ends) else 0 : time, lane] = False
+    return valid

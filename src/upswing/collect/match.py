@@ -36,7 +36,7 @@ def in_episode(step: int) -> str:
 
 
 class Match:
-    """`steps` yields at the start and after every step. When it ends, `played` has the results."""
+    """`steps` yields at the start and after every step. Then `played` has the results, but for those `dropped`."""
 
     def __init__(self, source: Source, like: Policy, sample: bool, clock: Clock) -> None:
         self.source, self._player = source, Player(like, like.action_layout, sample, clock)
@@ -47,7 +47,7 @@ class Match:
         check_values(layout, None, observation)
         player.take(policy, player.recall.begin(observation))
         returns, lengths, active = np.zeros(len(seeds)), np.zeros(len(seeds), int), np.arange(len(seeds)) < wanted
-        terminated = np.zeros(len(seeds), bool)
+        terminated, self.dropped = np.zeros((2, len(seeds)), bool)
         yield
         for time in range(cap):
             actions = player.act(np.array([seeds[0], time], np.uint32))
@@ -58,6 +58,7 @@ class Match:
             returns += np.where(active, moved.reward, 0)
             lengths += active
             terminated |= active & moved.terminated
+            self.dropped |= active & moved.dropped
             active = active & ~(moved.terminated | moved.truncated)
             yield
             if not active.any():
@@ -87,7 +88,7 @@ class TeamMatch:
         # Each agent's return, and the number of steps in which it acted.
         totals = {name: np.zeros((2, envs, len(group.agents))) for name, group in self.roster.learners.items()}
         lengths, active = np.zeros(envs, int), np.arange(envs) < wanted
-        terminated = np.zeros(envs, bool)
+        terminated, self.dropped = np.zeros((2, envs), bool)
         yield
         for time in range(cap):
             actions = {
@@ -95,7 +96,8 @@ class TeamMatch:
                 for index, (name, player) in enumerate(self._players.items())
             }
             with blaming(self.source.name, in_episode(time + 1)):
-                moved, over = pool.step(actions, active)
+                moved, over = step = pool.step(actions, active)
+            self.dropped |= active & step.dropped
             for name, player in self._players.items():
                 player.see(moved[name].observation, moved[name].restarts)
             for name, total in totals.items():

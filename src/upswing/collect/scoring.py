@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -18,8 +18,10 @@ from upswing.core.programs import as_key
 from upswing.core.seeding import alternating, env_seeds
 from upswing.core.spaces import MASK
 from upswing.envs.contract import Fault, blaming, find_fault
+from upswing.envs.global_streams import seeded_streams
 from upswing.envs.jax_env import CompiledEnv
 from upswing.envs.layouts import NO_LEGAL_ACTION
+from upswing.envs.placement import open_pool
 from upswing.envs.source import Source
 from upswing.envs.tracing import EnvProgram
 from upswing.networks.policy import Policy
@@ -39,6 +41,8 @@ class Evaluation:
     """With several agents, each one's mean return. An episode's entry in `returns` is the mean over its agents."""
     terminated: float = 0.0
     """The share of episodes that ended by termination, and not at a time limit."""
+    restarts: int = 0
+    """How often a broken simulator was made again. Another episode took the place of the one that it lost."""
 
     @classmethod
     def of(cls, episodes: list[Played]) -> "Evaluation":
@@ -61,7 +65,8 @@ class Evaluation:
         agents = "".join(f"\n  {name}: {value:.6g}" for name, value in self.agent_returns.items())
         ended = f", {100 * self.terminated:.3g}% terminated" if self.terminated else ""
         cut = f", {self.capped} cut at {max(self.lengths):,} steps" if self.capped else ""
-        return f"{self.mean_return:.6g}{error} over {len(self.returns)} episodes{ended}{cut}{agents}"
+        lost = f", {self.restarts} replaced after a restart" if self.restarts else ""
+        return f"{self.mean_return:.6g}{error} over {len(self.returns)} episodes{ended}{cut}{lost}{agents}"
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -97,9 +102,18 @@ def _play_compiled(env: CompiledEnv, sample: bool, policy: Policy, seeds: Any, c
 
 
 class Scorer:
-    """Plays episodes on envs of its own, which it makes when first asked."""
+    """Plays episodes on envs of its own, which it makes when first asked, or on those that it can `borrow`."""
 
-    def __init__(self, source: Source, like: Any, max_steps: int | None, clock: Clock, opponent: Any = None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        like: Any,
+        max_steps: int | None,
+        clock: Clock,
+        opponent: Any = None,
+        borrow: Callable[[], Any] | None = None,
+    ) -> None:
+        self._borrow = borrow
         self.source, self.clock, self.cap = source, clock, source.time_limit or max_steps
         self._caps: dict[int, int] = {}
         self._pool: Any = None
@@ -111,11 +125,11 @@ class Scorer:
 
     def score(self, policy: Any, episodes: int, key: np.ndarray, sample: bool = False) -> Evaluation:
         with self.clock.measure("evaluating"), blaming(self.source.name, "in an evaluation"):
-            if self.source.kind != "compiled" and self._pool is None:
-                self._pool = self.source.open_pool(min(episodes, _LANES))
-            seeds = episode_seeds(self.source, key, episodes)
-            play = functools.partial(self._play, policy, sample)
-            result = Evaluation.of(list(play(seeds, self.cap)) if self.cap else self._play_unlimited(play, seeds))
+            seeds, restarts = episode_seeds(self.source, key, episodes), self.source.restarts.count
+            # An env may seed or draw from the global streams, which training's envs must find as they left them.
+            with seeded_streams(seeds[0]):
+                played = self._play_all(policy, sample, seeds)
+        result = replace(Evaluation.of(played), restarts=self.source.restarts.count - restarts)
         if result.capped and not self._warned:
             self._warned = True
             further = "" if self.cap else f", since not all of them end within {_LONG_CAP:,}"
@@ -127,8 +141,18 @@ class Scorer:
         return result
 
     def close(self) -> None:
-        if self._pool:
+        if self._pool and not self._borrow:
             self._pool.close()
+
+    def _play_all(self, policy: Any, sample: bool, seeds: list[int]) -> list[Played]:
+        if self._borrow:
+            self._pool = self._borrow()
+        elif self.source.kind != "compiled" and self._pool is None:
+            self._pool = open_pool(self.source, min(len(seeds), self.source.most_copies or _LANES))
+        if self._pool:
+            self._pool.when = "in an evaluation"
+        play = functools.partial(self._play, policy, sample)
+        return list(play(seeds, self.cap)) if self.cap else self._play_unlimited(play, seeds)
 
     def _play_unlimited(self, play: Callable[[list[int], int], Iterator[Played]], seeds: list[int]) -> list[Played]:
         """Whole episodes, if they all end. One alone finds out whether a long one does, once for these seeds."""
@@ -165,9 +189,15 @@ class Scorer:
         return Played.each(*played)
 
     def _host_round(self, policy: Any, seeds: list[int], wanted: int, sample: bool, cap: int) -> list[Played]:
-        for _ in self._matches[sample].steps(self._pool, policy, seeds, wanted, cap):
+        match = self._matches[sample]
+        for _ in match.steps(self._pool, policy, seeds, wanted, cap):
             pass
-        return self._matches[sample].played
+        played, dropped = match.played, np.flatnonzero(match.dropped).tolist()
+        # A new seed of the same parity, which in a game picks the side.
+        others = [env_seeds(np.array([seeds[lane]]), 1)[0] & ~1 | seeds[lane] % 2 for lane in dropped]
+        for lane, episode in zip(dropped, self._play(policy, sample, others, cap), strict=True):
+            played[lane] = episode
+        return played
 
 
 def _while_whole(episodes: Iterator[Played]) -> Iterator[Played]:

@@ -47,6 +47,7 @@ class TeamCollector(Hosted):
         self, policy: Policies, state: CollectorState, key: np.ndarray, step: int, correlation: Any = None
     ) -> Collected:
         envs, opponent = self.pool.lanes, self._opponent
+        self.begin_rollout(step)
         with self.clock.measure("acting"):
             for index, (name, lanes) in enumerate(self._lanes.items()):
                 lanes.begin(policy[name], state.arrays[name], child_key(key, index), correlation)

@@ -1,4 +1,4 @@
-"""A child process that answers over a connection, and never outlives its parent.
+"""A child process that answers over a connection. Neither it nor any process that it starts outlives its parent.
 
 It is a fresh interpreter. Forking after JAX has started can deadlock, and multiprocessing's spawn would run the user's
 script again.
@@ -7,15 +7,17 @@ script again.
 import contextlib
 import importlib
 import os
+import signal
 import socket
 import subprocess
 import sys
-import threading
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
+
+from upswing.core.watch import Slate, share_with_parent
 
 
 class Child:
@@ -23,12 +25,14 @@ class Child:
         """Start a process that calls `serve(connection)` in `module`, with more environment `variables`."""
         ours, theirs = socket.socketpair()
         path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        self.slate = Slate()
+        descriptors = theirs.fileno(), self.slate.descriptor
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, module, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", __name__, module, *map(str, descriptors)],
                 stdin=subprocess.PIPE,
                 cwd=cwd,
-                pass_fds=[theirs.fileno()],
+                pass_fds=descriptors,
                 env={**os.environ, "PYTHONPATH": path, **variables},
                 # Ctrl-C goes to the terminal's whole process group, and is the parent's to handle.
                 start_new_session=True,
@@ -49,23 +53,51 @@ class Child:
         self.connection.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(patience)
-        self.process.kill()
+        if self.process.returncode is None:
+            _kill_descendants(self.process.pid)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
         code = self.process.wait()
         assert self.process.stdin
         self.process.stdin.close()
+        self.slate.close()
         return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
 
 
-def _exit_with_parent(lifeline: int) -> None:
-    """The parent never writes to this pipe, so the read returns only when it dies, however it dies."""
-    os.read(lifeline, 1)
-    os._exit(1)
+def _kill_descendants(pid: int) -> None:
+    """Those that have left the child's process group, with their own groups."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        for descendant in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                if (group := os.getpgid(descendant.pid)) != pid:
+                    os.killpg(group, signal.SIGKILL)
+
+
+def _leave_guard(connection: int) -> None:
+    """Fork a process that ends this one with its parent. A thread could not, while a C call holds the GIL."""
+    guarded = os.getpid()
+    if os.fork():
+        return
+    try:
+        os.close(connection)
+        # The parent never writes to this pipe, so the read returns only when it dies, however it dies.
+        os.read(0, 1)
+        _kill_descendants(guarded)
+    finally:
+        os.killpg(guarded, signal.SIGKILL)
+
+
+def _serve(module: str, connection: int, slate: int) -> None:
+    _leave_guard(connection)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    # Programs that an env starts must not hold the connection open after this process has died.
+    os.set_inheritable(connection, False)
+    share_with_parent(slate)
+    with contextlib.suppress(EOFError, ConnectionError):
+        importlib.import_module(module).serve(Connection(connection))
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_exit_with_parent, args=(os.dup(0),), daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    # Programs that an env starts must not hold the connection open after this process has died.
-    os.set_inheritable(int(sys.argv[2]), False)
-    with contextlib.suppress(EOFError, ConnectionError):
-        importlib.import_module(sys.argv[1]).serve(Connection(int(sys.argv[2])))
+    _serve(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

@@ -1,5 +1,6 @@
 """PettingZoo parallel envs stepped one after another. A group's lanes are its agents, env by env."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -8,8 +9,8 @@ import numpy as np
 
 from upswing.core.errors import EnvError
 from upswing.core.spaces import MASK, STATE, Arrays
-from upswing.envs.contract import Fault, Transition, find_fault, one_number, unpack_reset, unpack_step
-from upswing.envs.local_pool import EnvList, LocalPool
+from upswing.envs.contract import Fault, Transition, find_fault, one_number
+from upswing.envs.local_pool import EnvList, LocalPool, Origin, close_env
 from upswing.envs.roster import Roster
 
 
@@ -18,6 +19,14 @@ class TeamTransition(NamedTuple):
     """A lane is valid if its agent was there to act."""
     over: np.ndarray
     """For each env, whether its last agent has left."""
+
+    @property
+    def observation(self) -> dict[str, Arrays]:
+        return {name: moved.observation for name, moved in self.groups.items()}
+
+    @property
+    def dropped(self) -> np.ndarray:
+        return next(iter(self.groups.values())).dropped.reshape(len(self.over), -1)[:, 0]
 
 
 class AgentsPool(EnvList):
@@ -28,15 +37,24 @@ class AgentsPool(EnvList):
         self.roster, self._swapped = roster, [False] * len(envs)
         self._known = {agent for group in roster.groups.values() for agent in group.agents}
 
-    def reset(self, seeds: list[int]) -> dict[str, Arrays]:
+    def reset(self, seeds: list[Any], active: np.ndarray | None = None) -> dict[str, Arrays]:
         observation = {name: moved.observation for name, moved in self._blank().items()}
-        for index, seed in enumerate(seeds):
-            self._reset_env(index, observation, bool(seed % 2), seed=seed)
+        for index in self._chosen(active):
+            self._reset_env(index, observation, bool((seeds[index] or 0) % 2), seeds[index])
+        return self._checked(observation)
+
+    def origin(self) -> Origin:
+        return super().origin()._replace(swapped=self._swapped[0])
+
+    def reset_to(self, origin: Origin) -> dict[str, Arrays]:
+        self._rewind(origin)
+        observation = {name: moved.observation for name, moved in self._blank().items()}
+        self._reset_env(0, observation, origin.swapped, origin.seed)
         return self._checked(observation)
 
     def step(self, actions: dict[str, Arrays], active: np.ndarray | None = None) -> TeamTransition:
         moved, over = self._blank(), np.zeros(self.lanes, bool)
-        for index in range(self.lanes) if active is None else np.flatnonzero(active).tolist():
+        for index in self._chosen(active):
             try:
                 self._step_env(index, actions, moved, counted=active is None)
                 over[index] = not self.envs[index].agents
@@ -69,7 +87,7 @@ class AgentsPool(EnvList):
             if agent in acting:
                 rows = {key: array[index] for key, array in actions[name].items()}
                 given[agent] = self.roster.groups[name].layouts.action.join_row(rows, place)
-        result = unpack_step(env.step(given))
+        result = self._step_one(index, given)
         if not all(isinstance(part, Mapping) for part in result):
             raise EnvError("each part of the result must be a dict by agent")
         observations, rewards, terminations, truncations, infos = result
@@ -85,20 +103,23 @@ class AgentsPool(EnvList):
                 moved.reward[lane] = one_number(rewards.get(agent, 0), "reward")
                 moved.terminated[lane], moved.truncated[lane], moved.valid[lane] = died, cut, True
                 if counted and name in self.roster.learners:
-                    self._info.add(infos.get(agent, {}), ended)
+                    self._info.add(infos.get(agent, {}), ended, self._histories[index, agent])
             if not ended or (agent in acting and agent in observations):
                 self._write(name, agent, (env, observations, infos, state), moved.final_observation, lane, ended)
 
-    def _reset_env(self, index: int, into: dict[str, Arrays], swapped: bool, **seed: int) -> None:
+    def _reset_env(self, index: int, into: dict[str, Arrays], swapped: bool, seed: int | None = None) -> None:
         env, self._swapped[index] = self.envs[index], swapped and self.roster.two_sided
         try:
-            observations, infos = unpack_reset(env.reset(**seed))
+            observations, infos = self._reset_one(index, seed)
             if not (present := self._present(env)):
                 raise EnvError("env.agents is empty")
             seen = env, observations, infos, self._state(env)
             for name, agent, _, lane in self._seats(index):
                 if agent in present:
                     self._write(name, agent, seen, into[name], lane, ended=False)
+                else:
+                    for key, blank in self.roster.groups[name].layouts.blank(1).items():
+                        into[name][key][lane] = blank[0]
         except Exception as error:
             raise Fault.of(error, "reset", index) from error
 
@@ -154,3 +175,33 @@ def by_env(actions: Arrays, envs: int) -> Arrays:
 def local_pool(envs: list[Any], layouts: Any, owned: bool = True) -> Any:
     """The pool for envs of one agent, given their `Layouts`, or of several, given their `Roster`."""
     return (AgentsPool if isinstance(layouts, Roster) else LocalPool)(envs, layouts, owned)
+
+
+def make_pool(maker: Any, lanes: int, layouts: Any) -> Any:
+    """A local pool of new envs. If one cannot be made, the earlier ones are closed."""
+
+    def make() -> Any:
+        try:
+            return maker.make()
+        except EnvError as error:
+            raise Fault(str(error), broke=error.__cause__ is not None) from error.__cause__
+
+    envs = []
+    with contextlib.ExitStack() as on_failure:
+        for _ in range(lanes):
+            envs.append(make())
+            on_failure.callback(close_env, envs[-1])
+        on_failure.pop_all()
+    pool = local_pool(envs, layouts)
+    pool.make = make
+    return pool
+
+
+def dropped_step(layouts: Any, observation: Any, envs: int) -> Any:
+    """What stands for a step in envs that gave up their episodes, and have begun new ones with `observation`."""
+    if isinstance(layouts, Roster):
+        groups = layouts.groups.items()
+        moved = {name: dropped_step(g.layouts, observation[name], envs * len(g.agents)) for name, g in groups}
+        return TeamTransition(moved, np.ones(envs, bool))
+    no, yes = np.zeros(envs, bool), np.ones(envs, bool)
+    return Transition(observation, observation, np.zeros(envs), terminated=no, truncated=yes, valid=no)

@@ -12,18 +12,19 @@ import numpy as np
 from upswing.core.errors import EnvError
 from upswing.core.spaces import MASK_KEY, Arrays
 from upswing.envs import saved_state
-from upswing.envs.agents_pool import AgentsPool, by_env, local_pool
+from upswing.envs.agents_pool import AgentsPool, local_pool
 from upswing.envs.contract import Fault, check_values
 from upswing.envs.description import describe
 from upswing.envs.layouts import MASK_METHOD, attribute_of
 from upswing.envs.local_pool import LocalPool
-from upswing.envs.random_actions import random_actions
+from upswing.envs.placement import UNREPEATABLE, around, open_pool
+from upswing.envs.random_actions import random_step
 from upswing.envs.source import Source
 from upswing.envs.stepped import SteppedJaxEnv
 from upswing.envs.vector_pool import VectorPool, is_envpool
 from upswing.envs.wrappers import require_raw
 
-_REPLAYED_STEPS = 20
+_REPLAYED_STEPS, _SLOW_STEP_SECONDS = 20, 1e-3
 Timer = Callable[[], float]
 
 
@@ -62,23 +63,24 @@ class _Watched(gymnasium.Env):
         self._previous: list[Any] = []
         self._outside: set[str] = set()
         self.seconds = 0.0
-        """Time spent on looking, which is no part of the env's speed."""
+        """Time spent in the env's own step."""
 
     def reset(self, **arguments: Any) -> Any:
         return self._look(self.env.reset(**arguments))
 
     def step(self, action: Any) -> Any:
-        return self._look(self.env.step(action))
+        started = time.perf_counter()
+        result = self.env.step(action)
+        self.seconds += time.perf_counter() - started
+        return self._look(result)
 
     def _look(self, result: Any) -> Any:
-        started = time.perf_counter()
         if isinstance(result, tuple) and len(result) in (2, 5) and isinstance(result[-1], dict):
             self._check_observation(result[0])
             if self._misses_masks and MASK_KEY in result[-1]:
                 self.report.add("error", f"step() gives info['{MASK_KEY}'], but reset() does not. Give it in both.")
             elif self._misses_masks and (MASK_METHOD in result[-1] or self.action_masks is not None):
                 self.report.add("warning", f"No mask is used. Give info['{MASK_KEY}'], or a method {MASK_METHOD}().")
-        self.seconds += time.perf_counter() - started
         return result
 
     def _check_observation(self, observation: Any) -> None:
@@ -109,8 +111,8 @@ class _Watched(gymnasium.Env):
             )
 
 
-def inspect_env(source: Source, steps: int, seconds: float) -> CheckReport:
-    """Take up to `steps` random steps, for up to about `seconds`, then some of them again to test the seeding."""
+def inspect_env(source: Source, steps: int, seconds: float, replayed: int = 0) -> CheckReport:
+    """Take up to `steps` random steps, for up to about `seconds`, then `replayed` of them again to test the seeding."""
     report, replay = CheckReport(source.name, compiled=source.kind == "compiled"), CheckReport(source.name)
     if saved_state.has_old_names(source.env):
         report.add("warning", saved_state.RENAME)
@@ -118,18 +120,15 @@ def inspect_env(source: Source, steps: int, seconds: float) -> CheckReport:
         pool, timer = _open_watched(source, report)
         trace, durations = _walk(pool, timer, source, report, steps, seconds)
         report.steps_per_second = pool.lanes / max(float(np.median(durations)), 1e-9)
-        if not is_envpool(source.env):
-            again, _ = _walk(pool, timer, source, replay, min(len(durations), _REPLAYED_STEPS), np.inf)
+        if replayed and not is_envpool(source.env):
+            again, _ = _walk(pool, timer, source, replay, min(len(durations), replayed), np.inf)
             if not all(map(np.array_equal, jax.tree.leaves(trace), jax.tree.leaves(again))):
-                report.add(
-                    "warning",
-                    "The same seed and actions gave different steps, so runs will not repeat. In reset, call "
-                    "super().reset(seed=seed), and draw every random number from self.np_random.",
-                )
+                report.add("warning", UNREPEATABLE)
     except Fault as fault:
         step = report.steps + replay.steps
         when = f"at step {step} of a check" if step else "at the start"
-        report.add("error", str(Fault(fault.problem).at(source.name, when)))
+        level: Any = "warning" if fault.broke and source.restarts.allowed else "error"
+        report.add(level, str(Fault(fault.problem).at(source.name, when)))
     except EnvError as error:
         report.add("error", str(error))
     return report
@@ -141,7 +140,7 @@ def check_source(source: Source, steps: int, seconds: float) -> CheckReport:
         require_raw(source, trained_through=False)
     except EnvError as error:
         return CheckReport(source.name, [Finding("error", str(error))])
-    report = inspect_env(source, steps, seconds)
+    report = inspect_env(source, steps, seconds, _REPLAYED_STEPS)
     if not report.ok:
         return report
     for sentence in describe(source):
@@ -152,25 +151,22 @@ def check_source(source: Source, steps: int, seconds: float) -> CheckReport:
             f"No episode ended in {report.steps} steps. If none ever does, there is no return to report: "
             "return truncated=True at a time limit, or use the setting max_episode_steps.",
         )
-    if source.kind in ("host", "agents") and source.maker:
-        try:
-            local_pool([source.maker.make()], source.form).close()
-        except EnvError as error:
-            report.add("error", str(error))
     if source.kind in ("host", "agents"):
         _check_saving(source, report)
+    if source.kind == "vector" or (source.maker and source.kind != "compiled"):
+        _check_copies(source, report)
     return report
 
 
 def _open_watched(source: Source, report: CheckReport) -> tuple[Any, Timer]:
-    """A pool, and a timer that stands still while its env is being watched."""
+    """A pool, and a timer for its env's steps."""
     if source.kind == "vector":
-        return VectorPool(source.env, source.layouts), time.perf_counter
+        return around(source, VectorPool(source.env, source.layouts)), time.perf_counter
     if source.kind == "agents":
-        return AgentsPool([source.env], source.roster, owned=False), time.perf_counter
-    env = SteppedJaxEnv(source) if source.kind == "compiled" else source.env
-    watched = _Watched(env, source, report)
-    return LocalPool([watched], source.layouts, owned=False), lambda: time.perf_counter() - watched.seconds
+        team = AgentsPool([source.env], source.roster, owned=False)
+        return around(source, team), lambda: time.perf_counter() - team.swapping_seconds
+    watched = _Watched(SteppedJaxEnv(source) if source.kind == "compiled" else source.env, source, report)
+    return around(source, LocalPool([watched], source.layouts, owned=False)), lambda: watched.seconds
 
 
 class _Walker:
@@ -181,21 +177,14 @@ class _Walker:
         self.rng = np.random.default_rng(seed)
 
     def draw(self) -> Arrays:
-        if self.source.kind != "agents":
-            return random_actions(self.source.layouts.action, self.observation, self.rng)
-        return {
-            name: by_env(random_actions(group.layouts.action, self.observation[name], self.rng), self.pool.lanes)
-            for name, group in self.source.roster.groups.items()
-        }
+        return random_step(self.source.form, self.observation, self.pool.lanes, self.rng)
 
     def see(self, step: Any) -> int:
         """Gives the number of episodes that the step ended."""
-        if self.source.kind == "agents":
-            self.observation = {name: moved.observation for name, moved in step.groups.items()}
-            return int(step.over.sum())
-        check_values(self.source.layouts.observation, step.reward, step.final_observation, step.observation)
+        if self.source.kind != "agents":
+            check_values(self.source.layouts.observation, step.reward, step.final_observation, step.observation)
         self.observation = step.observation
-        return int((step.terminated | step.truncated).sum())
+        return int(step.over.sum())
 
     def steps(self, count: int) -> list[Any]:
         taken = []
@@ -222,6 +211,17 @@ def _walk(
         if len(trace) <= _REPLAYED_STEPS:
             trace.append(step)
     return trace, durations
+
+
+def _check_copies(source: Source, report: CheckReport) -> None:
+    source.step_seconds = 1 / (report.steps_per_second or np.inf)
+    try:
+        # In one process copies can share a variable, and in several they can race for a file.
+        for in_parallel in (False, True) if source.step_seconds > _SLOW_STEP_SECONDS else (False,):
+            source.has_spare_cores = in_parallel
+            open_pool(source, 2, _REPLAYED_STEPS, lambda message: report.add("warning", message)).close()
+    except EnvError as error:
+        report.add("error", str(error))
 
 
 def _check_saving(source: Source, report: CheckReport) -> None:

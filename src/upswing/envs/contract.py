@@ -8,17 +8,17 @@ import numpy as np
 
 from upswing.core.errors import EnvError, describe_exception
 from upswing.core.spaces import Arrays, Layout
-
-_NUMBERS = (float, int, np.floating, np.integer, np.bool_)
-_MOST_INFO_FIELDS = 128
+from upswing.envs.info import NUMBERS, InfoTotals, is_one_number
 
 
 class Fault(EnvError):
     """A broken contract, before the caller has added which env it was and at which step."""
 
-    def __init__(self, problem: str, lane: int | None = None) -> None:
-        super().__init__(problem, lane)
+    def __init__(self, problem: str, lane: int | None = None, broke: bool = False) -> None:
+        super().__init__(problem, lane, broke)
         self.problem, self.lane = problem, lane
+        self.broke = broke
+        """Whether the simulator raised, crashed or stalled, so that a new one might do better."""
 
     def __str__(self) -> str:
         return self.problem
@@ -27,7 +27,7 @@ class Fault(EnvError):
     def of(cls, error: Exception, call: str, lane: int | None = None) -> "Fault":
         if isinstance(error, EnvError):
             return cls(f"in {call}(), {error}", lane)
-        return cls(f"{call}() raised {describe_exception(error)}", lane)
+        return cls(f"{call}() raised {describe_exception(error)}", lane, broke=True)
 
     def at(self, env: str, when: str) -> EnvError:
         copy = "" if self.lane is None else f" (copy {self.lane})"
@@ -54,36 +54,18 @@ class Transition(NamedTuple):
     valid: np.ndarray
 
     @property
+    def over(self) -> np.ndarray:
+        return self.terminated | self.truncated
+
+    @property
+    def dropped(self) -> np.ndarray:
+        """Where an episode was given up, because its env had to start afresh."""
+        return self.truncated & ~self.valid
+
+    @property
     def restarts(self) -> np.ndarray:
         """Where `observation` does not follow from the last: after an episode's end, or after a step sat out."""
         return self.terminated | self.truncated | ~self.valid
-
-
-class InfoTotals(dict[str, list[float]]):
-    """The sum and the count of each numeric `info` field, over all steps and over episodes' last steps."""
-
-    def add(self, info: dict[Any, Any], done: bool) -> None:
-        for key, value in info.items():
-            if isinstance(value, _NUMBERS) or (isinstance(value, np.ndarray) and _is_one_number(value)):
-                number = float(value if isinstance(value, _NUMBERS) else value.item())
-                self.count(f"info/{key}", number, 1)
-                if done:
-                    self.count(f"final_info/{key}", number, 1)
-
-    def add_batch(self, key: str, values: np.ndarray, present: np.ndarray, done: np.ndarray) -> None:
-        for name, rows in ((f"info/{key}", present), (f"final_info/{key}", present & done)):
-            if rows.any():
-                self.count(name, float(values[rows].sum(dtype=float)), int(rows.sum()))
-
-    def count(self, name: str, total: float, count: float) -> None:
-        if name in self:
-            self[name][0] += total
-            self[name][1] += count
-        elif len(self) < _MOST_INFO_FIELDS:
-            self[name] = [total, count]
-
-    def means(self) -> dict[str, float]:
-        return {name: total / count for name, (total, count) in sorted(self.items())}
 
 
 class Pool(Protocol):
@@ -91,7 +73,8 @@ class Pool(Protocol):
 
     lanes: int
 
-    def reset(self, seeds: list[int]) -> Arrays: ...
+    def reset(self, seeds: list[Any], active: np.ndarray | None = None) -> Arrays:
+        """Begin an episode in each lane, or in the `active` ones. A seed of None goes on with the lane's stream."""
 
     def step(self, actions: Arrays, active: np.ndarray | None = None) -> Transition:
         """Step each lane and restart those that end. With `active`, only those lanes matter, and none need restart."""
@@ -124,10 +107,10 @@ def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, dict[Any, Any]]:
 
 
 def one_number(value: Any, field: str) -> Any:
-    if isinstance(value, _NUMBERS):
+    if isinstance(value, NUMBERS):
         return value
     array = np.asarray(value)
-    if not _is_one_number(array):
+    if not is_one_number(array):
         raise EnvError(f"'{field}' must be one number, but is {value!r:.60}")
     return array.item()
 
@@ -145,7 +128,3 @@ def check_values(layout: Layout, reward: np.ndarray | None, *observations: Array
     """Raise a `Fault` for a bad value in one step of every lane."""
     if fault := find_fault(layout, reward, *observations):
         raise Fault(fault[1], fault[0][0])
-
-
-def _is_one_number(array: np.ndarray) -> bool:
-    return array.size == 1 and array.dtype.kind in "fiub"

@@ -1,5 +1,6 @@
 """A recipe for an env, which can be followed any number of times, here or in a worker."""
 
+import functools
 import inspect
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,9 +11,10 @@ from gymnasium.envs.registration import EnvSpec
 
 from upswing.core import references
 from upswing.core.errors import EnvError, UpswingError, describe_exception, missing_extra
+from upswing.envs import copy_index
 from upswing.envs.atari import make_atari
+from upswing.envs.registry import creator_of, make_from_spec, portable
 from upswing.envs.registry import find_spec as find_spec
-from upswing.envs.registry import make_from_spec, portable
 
 _EXTRAS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
 
@@ -52,8 +54,12 @@ class Maker:
             if self.atari:
                 return with_time_limit(make_atari(self.recipe, self.kwargs), self.max_episode_steps)
             if isinstance(self.recipe, EnvSpec):
-                return make_from_spec(self.recipe, max_episode_steps=self.max_episode_steps, **self.kwargs)
-            return references.load(self.recipe)(**self.kwargs)
+                creator, limit = creator_of(self.recipe), self.max_episode_steps
+                make = functools.partial(make_from_spec, self.recipe, max_episode_steps=limit, **self.kwargs)
+            else:
+                make = functools.partial(creator := references.load(self.recipe), **self.kwargs)
+            is_numbered = copy_index.is_asked_for(creator) and copy_index.ARGUMENT not in self.kwargs
+            return copy_index.make_numbered(make) if is_numbered else make()
         except UpswingError:
             raise
         except Exception as error:

@@ -1,8 +1,21 @@
 """Uniformly random legal actions."""
 
+from typing import Any
+
 import numpy as np
 
 from upswing.core.spaces import MASK, Arrays, Layout, Leaf
+from upswing.envs.agents_pool import by_env
+from upswing.envs.layouts import Layouts
+from upswing.envs.roster import Roster
+
+
+def random_step(form: Layouts | Roster, observation: Any, envs: int, rng: np.random.Generator) -> Any:
+    """Actions for a step of a pool, of one agent or of several."""
+    if isinstance(form, Layouts):
+        return random_actions(form.action, observation, rng)
+    groups = form.groups.items()
+    return {name: by_env(random_actions(group.layouts.action, observation[name], rng), envs) for name, group in groups}
 
 
 def random_actions(layout: Layout, observation: Arrays, rng: np.random.Generator) -> Arrays:

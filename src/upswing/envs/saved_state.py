@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from upswing.core.errors import EnvError
+from upswing.envs.global_streams import GlobalStreams
 
 _STATELESS_WRAPPERS = (OrderEnforcing, PassiveEnvChecker)
 # Simulators have methods of their own under every plain name: MuJoCo's envs need their set_state(qpos, qvel).
@@ -30,18 +31,19 @@ def has_old_names(env: Any) -> bool:
     return any(_has_old_state(layer) and not _has_state(layer) for layer in _layers(env))
 
 
-def save_state(env: Any) -> str:
+def save_state(env: Any, streams: GlobalStreams) -> str:
     layers = _layers(env)
     generator = getattr(layers[-1], "_np_random", None)
     state = {
         "layers": [layer.upswing_get_state() for layer in layers if _has_state(layer)],
         "elapsed": [layer._elapsed_steps for layer in layers if type(layer) is TimeLimit],
         "random": None if generator is None else generator.bit_generator.state,
+        "global": streams.save(),
     }
     return json.dumps(_encode(state))
 
 
-def restore_state(env: Any, text: str) -> None:
+def restore_state(env: Any, text: str, streams: GlobalStreams) -> None:
     """Put back a state from `save_state`, in an env that has been reset."""
     layers, state = _layers(env), _decode(json.loads(text))
     setters = [layer.upswing_set_state for layer in layers if _has_state(layer)]
@@ -57,6 +59,7 @@ def restore_state(env: Any, text: str) -> None:
         layer._elapsed_steps = elapsed
     if state["random"] is not None:
         layers[-1].np_random.bit_generator.state = state["random"]
+    streams.restore(state.get("global"))
 
 
 def _layers(env: Any) -> list[Any]:

@@ -2,8 +2,6 @@
 
 import functools
 import inspect
-import math
-import os
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -12,28 +10,23 @@ from gymnasium.envs.registration import EnvSpec
 
 from upswing.core import references
 from upswing.core.errors import EnvError, SettingError
-from upswing.core.machine import available_cores
 from upswing.core.spaces import MASK_KEY
+from upswing.core.watch import Watch
 from upswing.envs import atari
-from upswing.envs.agents_pool import local_pool
 from upswing.envs.classic import BUILT_IN
-from upswing.envs.contract import blaming
 from upswing.envs.gymnax_env import GymnaxEnv, is_gymnax
 from upswing.envs.jax_env import CompiledEnv
 from upswing.envs.layouts import MASK_METHOD, Layouts, MaskSource, attribute_of, first_info
 from upswing.envs.local_pool import close_env
 from upswing.envs.maker import Maker, with_time_limit
 from upswing.envs.registry import OWN_ENVS, PORT_FROM_GYM, find_spec
+from upswing.envs.restarts import Restarts
 from upswing.envs.roster import Roster, read_roster
+from upswing.envs.shares import START_SECONDS
+from upswing.envs.split_pool import Arrangement
 from upswing.envs.tracing import TracedEnv
-from upswing.envs.vector_pool import VectorPool, is_envpool, lanes_of, mask_source
-from upswing.envs.worker_pool import WorkerPool
+from upswing.envs.vector_pool import is_envpool, lanes_of, mask_source
 from upswing.settings.run import EnvSettings
-
-# About what a worker's messages add to each step.
-_MESSAGE_SECONDS = 1.5e-4
-# Below this for a step of all envs, one worker fewer is worth more than the safety of stepping none of them here.
-_QUICK_STEP_SECONDS = 1e-2
 
 Kind = Literal["compiled", "host", "vector", "agents"]
 
@@ -51,7 +44,14 @@ class Source:
     """How long one step took in the checks at the start."""
     agent_keys: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """The observation keys of agents whose saved policy fixes them."""
-    _closed: bool = False
+    has_spare_cores: bool = True
+    most_copies: int | None = None
+    """How many envs an evaluation may make."""
+    placement: Literal["apart", "here"] | None = None
+    """Where copies that disturb each other must go: each in a process of its own, or all in this one."""
+    compared: set[Arrangement] = field(default_factory=set)
+    """Those in which its copies were seen not to disturb each other."""
+    closed: bool = False
 
     def space(self, role: str) -> Any:
         unbatched = self.kind == "vector" and not is_envpool(self.env)
@@ -64,12 +64,18 @@ class Source:
 
     @functools.cached_property
     def layouts(self) -> Layouts:
-        return Layouts.of(self.space("observation"), self.space("action"), self.settings, self._find_mask)
+        with Watch(self.name, self.settings.worker_timeout):
+            return Layouts.of(self.space("observation"), self.space("action"), self.settings, self._find_mask)
+
+    @functools.cached_property
+    def restarts(self) -> Restarts:
+        return Restarts(self.settings.env_restarts if self.maker and self.kind in ("host", "agents") else 0)
 
     @functools.cached_property
     def roster(self) -> Roster:
         """In place of `layouts`, where there are several agents."""
-        return read_roster(self.env, self.name, self.settings, self.agent_keys)
+        with Watch(self.name, self.settings.worker_timeout):
+            return read_roster(self.env, self.name, self.settings, self.agent_keys)
 
     @property
     def form(self) -> Layouts | Roster:
@@ -94,23 +100,9 @@ class Source:
             return lanes_of(self.env)
         return 1 if self.kind != "compiled" and self.maker is None else None
 
-    def open_pool(self, lanes: int) -> Any:
-        """A `Pool`, or an `AgentsPool`."""
-        if self.kind == "vector":
-            return VectorPool(self.env, self.layouts)
-        if self.maker is None:
-            return local_pool([self.env], self.form, owned=False)
-        form = self.form
-        self.close()
-        if shares := self._choose_shares(lanes):
-            keep_one = self.settings.workers is None and self.step_seconds * lanes < _QUICK_STEP_SECONDS
-            with blaming(self.name, "at the start"):
-                return WorkerPool(self.maker, lanes, form, shares, self.settings.worker_timeout, keep_one)
-        return local_pool([self.maker.make() for _ in range(lanes)], form)
-
     def close(self) -> None:
-        if self.maker is not None and self.kind != "compiled" and not self._closed:
-            self._closed = True
+        if self.maker is not None and self.kind != "compiled" and not self.closed:
+            self.closed = True
             close_env(self.env)
 
     def _find_mask(self) -> MaskSource | None:
@@ -119,18 +111,6 @@ class Source:
         if callable(attribute_of(self.env, MASK_METHOD)):
             return "method"
         return "info" if self.kind == "host" and MASK_KEY in first_info(self.env) else None
-
-    def _choose_shares(self, lanes: int) -> int:
-        """Among how many processes to split the envs, or 0 to keep them all here."""
-        if self.settings.workers and os.name != "posix":
-            raise SettingError("Worker processes need Linux or macOS. Use workers=0.")
-        if self.settings.workers is not None:
-            return self.settings.workers
-        # A step of T seconds in k shares takes T/k + k·message, which is least at this k.
-        quickest = int(math.sqrt(self.step_seconds * lanes / _MESSAGE_SECONDS))
-        shares = min(available_cores(), lanes, quickest)
-        assert self.maker
-        return shares if shares > 1 and os.name == "posix" and self.maker.can_travel() else 0
 
 
 def open_source(env: Any, settings: EnvSettings, render_mode: str | None = None) -> Source:
@@ -153,7 +133,8 @@ def open_source(env: Any, settings: EnvSettings, render_mode: str | None = None)
         raise SettingError(f"env_kwargs needs an id, a class or a factory, but {name} is already made.")
     if maker and render_mode:
         maker = maker.rendering(render_mode)
-    made = maker.construct() if maker else references.load(env)
+    with Watch(name, max(settings.worker_timeout, START_SECONDS)):
+        made = maker.construct() if maker else references.load(env)
     if name == "parallel_env" or not (isinstance(env, str | EnvSpec) or getattr(env, "__name__", "").isidentifier()):
         name = _name_of_made(made)
         maker = maker and replace(maker, name=name)

@@ -1,13 +1,17 @@
 """A Gymnasium vector env in any autoreset mode, or an EnvPool pool."""
 
+import contextlib
+import copy
 from typing import Any
 
+import jax
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from upswing.core.errors import EnvError
 from upswing.core.spaces import MASK, MASK_KEY, Arrays
-from upswing.envs.contract import Fault, InfoTotals, Transition, unpack_reset, unpack_step
+from upswing.envs.contract import Fault, Transition, unpack_reset, unpack_step
+from upswing.envs.info import InfoHistory, InfoTotals
 from upswing.envs.layouts import MASK_METHOD, NO_LEGAL_ACTION, Layouts, MaskSource, first_info
 
 _ENVPOOL_BOOKKEEPING = ("env_id", "elapsed_step")
@@ -48,10 +52,12 @@ class VectorPool:
         self.lanes, self.mode = lanes_of(env), autoreset_mode(env)
         self._restarting = np.zeros(self.lanes, bool)
         self._info = InfoTotals()
+        self._histories = [InfoHistory() for _ in range(self.lanes)]
+        self._probed = False
         self._ignored_info = _ENVPOOL_BOOKKEEPING if is_envpool(env) else ()
         self._suspects: list[tuple[str, np.ndarray, np.ndarray]] = []
 
-    def reset(self, seeds: list[int]) -> Arrays:
+    def reset(self, seeds: list[int], active: np.ndarray | None = None) -> Arrays:
         self._suspects = []
         self._restarting = np.zeros(self.lanes, bool)
         if is_envpool(self.env):
@@ -74,6 +80,8 @@ class VectorPool:
                 final[MASK] = observation[MASK].copy()
             if self.mode == AutoresetMode.SAME_STEP:
                 self._read_final(info, done, observation, final)
+                if self._suspects and not self._probed and isinstance(self.env.unwrapped, AsyncVectorEnv):
+                    self._probe()
         except Exception as error:
             raise Fault.of(error, "step") from error
         if self.mode == AutoresetMode.SAME_STEP:
@@ -81,6 +89,8 @@ class VectorPool:
             self._count_info(info.get("final_info", {}), done, done)
         else:
             self._count_info(info, valid, done)
+        for lane in np.flatnonzero(done).tolist():
+            self._histories[lane].episode += 1
         if self.mode == AutoresetMode.NEXT_STEP:
             self._restarting = done
         elif self.mode == AutoresetMode.DISABLED and done.any():
@@ -135,10 +145,7 @@ class VectorPool:
         """
         for name, array, was in self._suspects:
             if not np.array_equal(array, was):
-                raise EnvError(
-                    f"'{name}' is one array, changed in place, so same-step autoreset loses each episode's final "
-                    "observation. Return a copy, or use another autoreset mode."
-                )
+                raise _lost_final(f"'{name}'")
         layout, self._suspects = self.layouts.observation, []
         for lane in np.flatnonzero(done).tolist():
             layout.write(info["final_obs"][lane], into, lane)
@@ -148,6 +155,20 @@ class VectorPool:
                 if np.array_equal(into[leaf.name][lane], observation[leaf.name][lane]):
                     array = leaf.pick(info["final_obs"][lane])
                     self._suspects.append((leaf.name, array, array.copy()))
+
+    def _probe(self) -> None:
+        """What comes from another process is always a copy, so only an env in this one can show a reused array."""
+        self._probed = True
+        last, was = [], []
+        # It may exist only once, or refuse the action. A suspicion alone is no ground to refuse it.
+        with contextlib.suppress(Exception), contextlib.closing(self.env.unwrapped.env_fns[0]()) as env:
+            env.reset(seed=0)
+            env.action_space.seed(0)
+            last = jax.tree.leaves(env.step(env.action_space.sample())[0])
+            was = copy.deepcopy(last)
+            env.reset(seed=1)
+        if not all(map(np.array_equal, last, was)):
+            raise _lost_final("the observation")
 
     def _final_mask(self, info: dict[Any, Any], lane: int) -> Any:
         """A method can no longer be asked once the env has been reset, so there the bootstrap allows every action."""
@@ -162,4 +183,14 @@ class VectorPool:
         for key, values in info.items():
             is_numeric = isinstance(values, np.ndarray) and values.shape == rows.shape and values.dtype.kind in "fiub"
             if is_numeric and not str(key).startswith("_") and key not in self._ignored_info:
-                self._info.add_batch(key, values, rows & info.get(f"_{key}", True), done)
+                present = rows & info.get(f"_{key}", True)
+                self._info.add_batch(key, values, present, done)
+                if key not in self._info.steady and present.any() and self._histories[present.argmax()].recurs(key):
+                    self._info.steady.add(key)
+
+
+def _lost_final(name: str) -> EnvError:
+    return EnvError(
+        f"{name} is one array, changed in place, so same-step autoreset loses each episode's final observation. "
+        "Return a copy, or use another autoreset mode."
+    )

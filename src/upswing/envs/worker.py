@@ -5,7 +5,7 @@ import pickle
 from multiprocessing.connection import Connection
 
 from upswing.core.errors import describe_exception
-from upswing.envs.agents_pool import local_pool
+from upswing.envs.agents_pool import make_pool
 from upswing.envs.contract import Fault
 
 
@@ -13,7 +13,10 @@ def serve(connection: Connection) -> None:
     job = connection.recv_bytes()
     try:
         maker, lanes, layouts = pickle.loads(job)
-        pool = local_pool([maker.make() for _ in range(lanes)], layouts)
+        pool = make_pool(maker, lanes, layouts)
+    except Fault as fault:
+        connection.send(Fault(f"{fault} That was in a worker process, which workers=0 avoids.", broke=fault.broke))
+        return
     except Exception as error:
         connection.send(Fault(f"a worker could not make it: {describe_exception(error)}. Try workers=0."))
         return

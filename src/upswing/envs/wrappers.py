@@ -21,7 +21,7 @@ _KNOWN = {*_CLIPS, "NormalizeObservation", "NormalizeReward"}
 
 def require_raw(source: Source, trained_through: bool) -> None:
     """A policy that was `trained_through` such wrappers cannot do without them, so there they only get a warning."""
-    if not (names := " and ".join(dict.fromkeys(_find(source.env)))):
+    if not (names := " and ".join(rescaling_wrappers(source.env))):
         return
     problem = f"{source.name} is wrapped in {names}, so scores and the policy's inputs may not be in the env's units."
     if not trained_through:
@@ -32,11 +32,16 @@ def require_raw(source: Source, trained_through: bool) -> None:
     logging.getLogger("upswing").warning(f"{problem} It stays on, because this run was trained through it.")
 
 
+def rescaling_wrappers(env: Any) -> list[str]:
+    """The class names of those around an env, or around the envs inside a vector env."""
+    return list(dict.fromkeys(_find(env)))
+
+
 def _find(env: Any) -> Iterator[str]:
     own = getattr(env, "__dict__", {})
     if isinstance(env, SyncVectorEnv):
-        for inner in env.envs:
-            yield from _find(inner)
+        for one in env.envs:
+            yield from _find(one)
     elif isinstance(env, AsyncVectorEnv):
         # A wrapper prints as <Outer<Inner<Env>>>, and little else can be learned from another process.
         yield from (name for text in env.call("__str__") for name in re.findall(r"<(\w+)(?=<)", text) if name in _KNOWN)

@@ -13,7 +13,7 @@ from upswing.algorithms.novelty import Novelty
 from upswing.collect.collector import Collected, Collector, CollectorState
 from upswing.collect.compiled import CompiledCollector
 from upswing.collect.episodes import Episodes, follow_episodes
-from upswing.collect.host import HostCollector
+from upswing.collect.host import HostCollector, Hosted
 from upswing.collect.scoring import Evaluation, Scorer
 from upswing.core.clock import Clock
 from upswing.core.errors import EnvError, SettingError, StorageError
@@ -21,6 +21,7 @@ from upswing.core.seeding import Stream, stream_key
 from upswing.envs import saved_state
 from upswing.envs.check import inspect_env
 from upswing.envs.layouts import Layouts
+from upswing.envs.lone_pool import LonePool
 from upswing.envs.source import Source
 from upswing.envs.wrappers import require_raw
 from upswing.maths.returns import RewardScaler
@@ -28,13 +29,15 @@ from upswing.networks.agent import Agent
 from upswing.networks.layers import Builder
 from upswing.networks.policy import Policy
 from upswing.storage.checkpoint import Checkpoint, LearnerState, RunState
+from upswing.storage.metrics import read_metrics
+from upswing.storage.run_folder import METRICS
 from upswing.training.config import Config
-from upswing.training.evaluation import load_opponent, open_for_policy
+from upswing.training.evaluation import load_opponent, log_restarts, open_for_policy
 from upswing.training.learner import Learner
 from upswing.training.memory import refuse_oversized
 from upswing.training.warm_start import warm_start
 
-_CHECKED_STEPS, _CHECKED_SECONDS = 10, 0.5
+_TIMED_STEPS, _TIMED_SECONDS = 3, 0.5
 _log = logging.getLogger("upswing")
 
 
@@ -60,20 +63,26 @@ class Engine:
     ) -> None:
         self.config, self.source, self.seed, self.clock = config, source, config.run.seed, clock
         refuse_oversized(config, source)
-        step_seconds = self._check(source)
+        if config.env_settings.env_restarts and source.fixed_lanes is not None:
+            raise SettingError(f"env_restarts needs an id, a class or a factory of one env, and {source.name} is not.")
         # The step time decides whether envs get worker processes.
-        source.step_seconds = step_seconds if has_spare_cores else 0
+        source.step_seconds, source.has_spare_cores = self._check(source), has_spare_cores
         policy = self.create_learners(resuming)
         evaluated = source if eval_env is None else self._open_eval_env(eval_env, policy, resources)
         if evaluated is not source:
             require_raw(evaluated, trained_through=resuming)
+        if config.algorithm.num_envs == 1:
+            evaluated.most_copies = 1
         self.evaluates = bool(config.run.eval_every) and (eval_env is not None or source.fixed_lanes is None)
         if config.run.eval_every and not self.evaluates:
             _log.warning(f"{source.name} is already made, so evaluation during training needs eval_env=. It is off.")
         self.collector = self.create_collector(policy)
         resources.callback(self.collector.close)
-        self._scorer = Scorer(evaluated, policy, config.run.eval_max_steps, clock, opponent=load_opponent(evaluated))
+        pool = self.collector.pool if isinstance(self.collector, Hosted) and evaluated is source else None
+        borrow = pool.lend if isinstance(pool, LonePool) else None
+        self._scorer = Scorer(evaluated, policy, config.run.eval_max_steps, clock, load_opponent(evaluated), borrow)
         resources.callback(self._scorer.close)
+        resources.callback(log_restarts, source)
 
     def create_learners(self, resuming: bool) -> Any:
         """Gives the untrained policy."""
@@ -111,7 +120,9 @@ class Engine:
             )
         state = checkpoint.restore(fresh)
         self.clock.carry_on(checkpoint.header["seconds"], checkpoint.header["cpu_seconds"])
-        if self.collector.restore(state.collector):
+        folder = checkpoint.path.parent
+        columns = read_metrics(folder, min(iteration, 1)).columns if (folder / METRICS).exists() else {}
+        if self.collector.restore(state.collector, columns):
             return state
         if iteration and state.step < self.config.run.steps:
             _log.warning(
@@ -143,6 +154,9 @@ class Engine:
         collected = self.collector.collect(
             self.policy(state), state.collector, key, state.step, self.correlation(state)
         )
+        if not np.asarray(collected.rollout.valid).any():
+            # Restarts dropped all of it, and Adam's momentum would move the policy all the same.
+            return self.account(state, collected, None)
         key = self.key(Stream.LEARN, state)
         return self.account(
             state, collected, self.learner.learn(state.learner, collected.rollout, self.progress(state), key)
@@ -153,10 +167,13 @@ class Engine:
         step = state.step + int(np.count_nonzero(np.asarray(collected.rollout.valid)))
         finished, running = follow_episodes(state.episodes, collected.rollout)
         row = {"step": float(step), **episode_columns(finished)}
-        row |= self.learner.read_metrics(learned[1], self.progress(state), step) | self.time_columns() | collected.info
-        warnings = self.learner.warnings(learned, state.step, self.config.algorithm.num_envs)
-        warnings = state.warnings + collected.warnings + warnings
-        return RunState(learned[0], collected.state, running, step, state.iteration + 1, warnings=warnings), row
+        learner, warnings = state.learner, state.warnings + collected.warnings
+        if learned is not None:
+            learner = learned[0]
+            row |= self.learner.read_metrics(learned[1], self.progress(state), step)
+            warnings += self.learner.warnings(learned, state.step, self.config.algorithm.num_envs)
+        row |= self.time_columns() | collected.info
+        return RunState(learner, collected.state, running, step, state.iteration + 1, warnings=warnings), row
 
     def time_columns(self) -> dict[str, float]:
         split = self.clock.split()
@@ -179,7 +196,9 @@ class Engine:
         if source.kind == "compiled":
             source.compiled  # noqa: B018
             return 0
-        report = inspect_env(source, _CHECKED_STEPS, _CHECKED_SECONDS)
+        # One step shows whether it keeps the contract. More are only to time an env whose copies we place.
+        is_placed = source.fixed_lanes is None and self.config.algorithm.num_envs > 1
+        report = inspect_env(source, _TIMED_STEPS if is_placed else 1, _TIMED_SECONDS)
         for level, message in report.findings:
             if level == "error":
                 raise EnvError(message)
@@ -192,6 +211,7 @@ class Engine:
         own = {} if eval_env != self.config.env else self.config.env_settings.env_kwargs
         evaluated = open_for_policy(eval_env, policy, dataclasses.replace(self.config.env_settings, env_kwargs=own))
         resources.callback(evaluated.close)
+        evaluated.restarts = self.source.restarts
         ours, theirs = (getattr(source.env, "unwrapped", source.env) for source in (self.source, evaluated))
         if ours is theirs and evaluated.kind != "compiled":
             raise SettingError("eval_env is the training env itself, and would disturb its episodes. Make a second.")

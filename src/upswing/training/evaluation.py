@@ -29,7 +29,7 @@ from upswing.storage.run_folder import CONFIG
 from upswing.training.config import build
 
 _CHECK_SECONDS = 10.0
-INHERITED_SETTINGS = {"env_kwargs", "max_episode_steps", "atari_protocol", "self_play", "opponent"}
+INHERITED_SETTINGS = {"env_kwargs", "max_episode_steps", "atari_protocol", "self_play", "opponent", "env_restarts"}
 """Those of a run that also hold when its policy is played."""
 
 
@@ -41,6 +41,7 @@ def evaluate(
     seed: int = 0,
     sample: bool = False,
     max_steps: int | None = None,
+    num_envs: int | None = None,
     allow_code: bool = False,
     **env_settings: Any,
 ) -> Evaluation:
@@ -51,12 +52,16 @@ def evaluate(
 
     An episode of an env with no time limit is cut after `max_steps`, or without that only if it does not end. In a
     game of two sides, `opponent=` is "random" or a policy's path, and the two change sides after each episode.
+    Up to `num_envs` copies of a host env play at once: 10, or 1 for a run that was trained on one.
     """
     episodes, seed = as_setting("episodes", episodes, "eval_episodes"), as_setting("seed", seed, "seed")
     max_steps = as_setting("max_steps", max_steps, "eval_max_steps")
+    num_envs = None if num_envs is None else as_setting("num_envs", num_envs, "eval_episodes")
     with persistent_cache(), contextlib.ExitStack() as resources:
         policy, source = open_pair(policy, env, env_settings, allow_code)
         resources.callback(source.close)
+        resources.callback(log_restarts, source)
+        source.most_copies = num_envs or source.most_copies
         scorer = Scorer(source, policy, max_steps, Clock(), load_opponent(source, allow_code))
         resources.callback(scorer.close)
         return scorer.score(policy, episodes, stream_key(seed, Stream.SCORE), sample)
@@ -106,6 +111,8 @@ def open_pair(
         # A run that has no name for its env can only be given it again as an object.
         require_raw(source, trained_through=is_own or is_scored or references.is_placeholder(stored.get("env")))
         on_failure.pop_all()
+    if (is_own or is_scored) and stored.get("num_envs") == 1:
+        source.most_copies = 1
     return policy, source
 
 
@@ -144,6 +151,12 @@ def load_opponent(source: Source, allow_code: bool = False) -> Policy | None:
         raise SettingError("opponent must be one policy for both sides, and this has one for each group.")
     _require_fit(opponent, source.roster.groups[OPPONENT].layouts, f"the other side of {source.name}")
     return opponent
+
+
+def log_restarts(source: Source) -> None:
+    """Those that no later rollout will report."""
+    for line in source.restarts.take_lines():
+        logging.getLogger("upswing").warning(line)
 
 
 def _scored_env(stored: dict[str, Any]) -> Any:

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from upswing.core.child import Child
+from upswing.envs.shares import stalled
 from upswing.training.seed_result import SeedResult
 from upswing.training.train import reopen
 
 Note = Callable[[Path, int, float], None]
 """Takes a run's folder, its step count and its recent return."""
 
-_SAVING_SECONDS = 60.0
+_SAVING_SECONDS, _STALLED_SAVING_SECONDS, _WATCH_SECONDS = 60.0, 5.0, 0.5
 # A process keeps every program that it has compiled, so it is replaced now and then.
 _RUNS_PER_PROCESS = 100
 # Each process has one core, and none may take the whole of an accelerator's memory.
@@ -39,12 +40,11 @@ class RunPool:
     def collect(self) -> SeedResult:
         """Wait for any run to end."""
         while True:
-            for connection in wait(list(self._busy)):
-                child, folder = self._busy[connection]
-                try:
-                    message = child.connection.recv()
-                except (EOFError, ConnectionError):
-                    message = SeedResult(folder, error=f"Its process {self._retire(child)}.")
+            ready = wait(list(self._busy), _WATCH_SECONDS)
+            for connection, (child, folder) in self._busy.items():
+                message = self._receive(child, folder) if connection in ready else self._end_if_stalled(child, folder)
+                if message is None:
+                    continue
                 if not isinstance(message, SeedResult):
                     self._note(folder, *message)
                     continue
@@ -72,9 +72,25 @@ class RunPool:
             self._busy[child.connection] = child, folder
             child.send((folder, changes, self._exact))
 
-    def _retire(self, child: Child) -> str:
+    def _receive(self, child: Child, folder: Path) -> Any:
+        try:
+            return child.connection.recv()
+        except (EOFError, ConnectionError):
+            inside = f" inside {call.name}" if (call := child.slate.read()) else ""
+            return SeedResult(folder, error=f"Its process {self._retire(child)}{inside}.")
+
+    def _end_if_stalled(self, child: Child, folder: Path) -> SeedResult | None:
+        """A run cannot time out an env that it steps in its own process."""
+        call = child.slate.read()
+        if call is None or call.seconds < call.patience:
+            return None
+        child.process.terminate()
+        self._retire(child, _STALLED_SAVING_SECONDS)
+        return SeedResult(folder, error=f"{call.name} {stalled(call.patience)}")
+
+    def _retire(self, child: Child, patience: float = 1) -> str:
         del self._runs[child]
-        return child.stop(1)
+        return child.stop(patience)
 
 
 def serve(connection: Connection) -> None:

@@ -1,0 +1,88 @@
+"""Which simulator this process is inside, kept where another process can read it.
+
+A process that has crashed, or that hangs in a C call, cannot say so itself.
+"""
+
+import contextlib
+import mmap
+import os
+import struct
+import subprocess
+import tempfile
+import time
+from typing import NamedTuple
+
+# A line of text, which is "+" and the simulator's name while inside it, and then the call's start and patience.
+_LINE, _TIMES = 256, struct.Struct("dd")
+_INSIDE, _OUTSIDE = b"+-"
+# It waits for its input to close, which happens when this process ends. Its output is the slate's file.
+_REPORTER = """exec 3<&0; (
+read -r _ <&3; read -r line <&1
+case $line in +*) printf '%s\\n' "upswing: the process died inside ${line#+}. If that simulator crashes now and then, \
+env_restarts=N makes it again and goes on." >&2;; esac
+) &"""
+
+
+class Call(NamedTuple):
+    name: str
+    seconds: float
+    patience: float
+
+
+class Slate:
+    """A few bytes that two processes share."""
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        if descriptor is None:
+            with tempfile.TemporaryFile() as file:
+                file.truncate(_LINE + _TIMES.size)
+                descriptor = os.dup(file.fileno())
+        os.set_inheritable(descriptor, False)
+        self.descriptor, self.memory = descriptor, mmap.mmap(descriptor, 0)
+
+    def read(self) -> Call | None:
+        """The call that is under way."""
+        if self.memory[0] != _INSIDE:
+            return None
+        started, patience = _TIMES.unpack_from(self.memory, _LINE)
+        name = self.memory[1:_LINE].partition(b"\n")[0].decode(errors="replace")
+        return Call(name, time.monotonic() - started, patience)
+
+    def close(self) -> None:
+        self.memory.close()
+        os.close(self.descriptor)
+
+
+_slate: Slate | None = None
+
+
+def share_with_parent(descriptor: int) -> None:
+    global _slate
+    _slate = Slate(descriptor)
+
+
+class Watch:
+    """A `with` block around calls to a simulator, which may take `patience` seconds where a parent is watching."""
+
+    def __init__(self, name: str, patience: float) -> None:
+        self._line, self._patience = b"+" + name.encode()[: _LINE - 2] + b"\n", patience
+        self._memory = (_slate or _start_reporter()).memory
+
+    def __enter__(self) -> None:
+        _TIMES.pack_into(self._memory, _LINE, time.monotonic(), self._patience)
+        self._memory[: len(self._line)] = self._line
+
+    def __exit__(self, *error: object) -> None:
+        self._memory[0] = _OUTSIDE
+
+
+def _start_reporter() -> Slate:
+    """With no parent to watch this process, a shell stays behind to name the simulator that it died in."""
+    global _slate
+    _slate = Slate()
+    with contextlib.suppress(OSError):
+        theirs, _ours_until_exit = os.pipe()
+        with os.fdopen(theirs) as lifeline:
+            command = ["/bin/sh", "-c", _REPORTER]
+            subprocess.run(command, stdin=lifeline, stdout=_slate.descriptor, start_new_session=True)
+    return _slate

@@ -1,0 +1,96 @@
+"""NumPy's and Python's global random streams, made private to one copy of an env or to one evaluation."""
+
+import contextlib
+import random
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
+
+# Swapping a stream can take longer than a quick env's step, so it ends for one that is left alone for this long.
+_WATCHED_CALLS = 32
+
+
+@contextlib.contextmanager
+def seeded_streams(seed: int) -> Iterator[None]:
+    """Inside the block both start from `seed`. After it they go on as if it had never run."""
+    numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()
+    np.random.seed(seed)
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+
+
+class GlobalStreams:
+    """The streams of one copy of an env."""
+
+    def __init__(self) -> None:
+        self._numpy, self._python = np.random.MT19937(0), random.Random(0).getstate()
+        self._uses_numpy, self._uses_python, self._calls = False, False, 0
+        self.seconds = 0.0
+        """Time spent on watching whether they are used."""
+
+    @property
+    def used(self) -> bool:
+        return self._uses_numpy or self._uses_python
+
+    def seed(self, seed: int) -> None:
+        if self.used or self._calls < _WATCHED_CALLS:
+            np.random.RandomState(self._numpy).seed(seed)
+            self._python = random.Random(seed).getstate()
+
+    def save(self) -> Any:
+        return (self._numpy.state, self._python, self._uses_numpy, self._uses_python) if self.used else None
+
+    def restore(self, state: Any) -> None:
+        if state is not None:
+            self._numpy.state, self._python, self._uses_numpy, self._uses_python = state
+
+    def call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """Call a function that sees these streams as the global ones."""
+        if self._calls < _WATCHED_CALLS:
+            return self._watch(lambda: function(*arguments, **keywords))
+        if self._uses_numpy or self._uses_python:
+            return self._swap(lambda: function(*arguments, **keywords), self._uses_python)
+        return function(*arguments, **keywords)
+
+    def _watch(self, function: Callable[[], Any]) -> Any:
+        def timed() -> Any:
+            self.seconds += time.perf_counter()
+            try:
+                return function()
+            finally:
+                self.seconds -= time.perf_counter()
+
+        self._calls += 1
+        self.seconds -= time.perf_counter()
+        numpy_before, python_before = _position(self._numpy), self._python
+        try:
+            return self._swap(timed, python_too=True)
+        finally:
+            self._uses_numpy |= _position(self._numpy) != numpy_before
+            self._uses_python |= self._python != python_before
+            self.seconds += time.perf_counter()
+
+    def _swap(self, function: Callable[[], Any], python_too: bool) -> Any:
+        outer_numpy, outer_python = get_bit_generator(), python_too and random.getstate()
+        set_bit_generator(self._numpy)
+        if outer_python:
+            random.setstate(self._python)
+        try:
+            return function()
+        finally:
+            set_bit_generator(outer_numpy)
+            if outer_python:
+                self._python = random.getstate()
+                random.setstate(outer_python)
+
+
+def _position(generator: np.random.MT19937) -> tuple[bytes, int]:
+    state = generator.state["state"]
+    return state["key"].tobytes(), state["pos"]

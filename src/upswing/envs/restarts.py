@@ -1,0 +1,25 @@
+"""How often a run may still make a broken simulator again, and the record of when it did."""
+
+from upswing.envs.contract import Fault
+
+
+class Restarts:
+    def __init__(self, allowed: int) -> None:
+        self.allowed, self.count = allowed, 0
+        self._lines: list[str] = []
+
+    def spend(self, fault: Fault, env: str, when: str) -> None:
+        """Count a restart for this fault, or raise it."""
+        if not (fault.broke and self.allowed):
+            raise fault
+        if self.count == self.allowed:
+            problem = f"{fault.problem.rstrip('.')}. All of env_restarts ({self.allowed}) are used up."
+            raise Fault(problem, fault.lane) from fault.__cause__
+        self.count += 1
+        problem = str(fault.at(env, when)).rstrip(".")
+        self._lines.append(f"{problem}. It was made again (restart {self.count} of {self.allowed}).")
+
+    def take_lines(self) -> tuple[str, ...]:
+        """One for each restart since the last call."""
+        lines, self._lines = self._lines, []
+        return tuple(lines)
