@@ -1,3 +1,5 @@
+import hashlib
+
 import gymnasium
 import pytest
 from gymnasium.envs.registration import EnvSpec
@@ -44,7 +46,7 @@ def test_leaving_out_a_cap_that_was_given_is_a_change():
 
 SCRIPT = """
 import numpy as np
-from fake_envs import Counter
+from fake_envs import Box, Counter
 
 GAIN, TABLE, UNREAD = 2, {"rates": np.arange(3.0), "modes": {"on", "off"}}, 0
 
@@ -52,7 +54,7 @@ def cost(count):
     return count * 3
 
 class Plant(Counter):
-    _horizon = 5
+    _horizon, action_space = 5, Box(-1, 1)
 
     @property
     def pay(self):
@@ -76,7 +78,9 @@ def from_script(text, name):
         ("= 2,", "= 4,", True),
         ("arange(3.0)", "arange(1.0, 4)", True),
         ("count * 3", "count * 4", True),
-        ("_horizon = 5", "_horizon = 6", True),
+        ("= 5,", "= 6,", True),
+        ("Box(-1, 1)", "Box(-1, 2)", True),
+        ("def make", "str(Plant.action_space), Plant.action_space.sample()\ndef make", False),
         ("}, 0", "}, 1", False),
         ("def cost", "# Moved down a line.\ndef cost", False),
     ],
@@ -93,3 +97,13 @@ def test_a_cell_depends_on_what_its_id_was_registered_with(monkeypatch):
 
     earlier = registered(1).identity
     assert (registered(1).differences(earlier), registered(2).differences(earlier)) == ([], ["objects"])
+
+
+def test_a_released_cell_of_a_scripts_class_is_still_known():
+    now = from_script(SCRIPT, "Plant")
+    # 0.1 hashed the files, and then the text of the methods and the public attributes.
+    described = b"[[], [('action_space', Box(-1.0, 1.0, (1,), float32)), ('pay', %r)]]" % now.config.env.pay
+    code = hashlib.sha256(now.file_digests + described).hexdigest()[:16]
+    released = {name: value for name, value in as_released(now.identity).items() if name != "objects"}
+    assert now.differences(released | {"code": code}) == []
+    assert now.differences(released | {"code": "another"}) == ["code"]

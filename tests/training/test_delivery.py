@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,9 @@ from small_runs import same_arrays
 
 import upswing
 from upswing.cli.results import print_run
-from upswing.training.delivery import clearly_better
+from upswing.storage.metrics import MetricsTable
+from upswing.training.config import resolve_config
+from upswing.training.delivery import Shortlist, clearly_better
 
 UPDATE, TURN, END = 24, 8 * 24, 32 * 24
 SETTINGS = TINY | {"steps": END, "eval_every": 2 * UPDATE, "eval_episodes": 2, "score_episodes": 3}
@@ -115,6 +118,29 @@ def test_an_absurd_reward_in_an_evaluation_does_not_decide():
     assert run.delivery.which == "last" and "step 48 was not clearly better" in run.delivery.reason
 
 
+@pytest.mark.parametrize(
+    ("settings", "earlier", "which"),
+    [
+        ({}, {"chaser": 9, "runner": 3}, "earlier"),
+        ({}, {"chaser": 12, "runner": 0}, "last"),
+        ({"deliver": "last"}, {"chaser": 9, "runner": 3}, "last"),
+        ({"self_play": True}, {"chaser": 9, "runner": 3}, "last"),
+        ({"self_play": True, "opponent": "champion"}, {"chaser": 9, "runner": 3}, "earlier"),
+    ],
+)
+def test_several_agents_are_compared_only_where_that_means_something(settings, earlier, which):
+    def play(team, episodes=1, stream=None):
+        """Here a team's members are its agents' returns."""
+        returns = dict(team.members)
+        return upswing.Evaluation([np.mean(list(returns.values()))] * episodes, [1] * episodes, 0, returns)
+
+    config = resolve_config({"env": "Game-v0", **settings})
+    shortlist = Shortlist(SimpleNamespace(config=config, evaluates=True, evaluate=play, play=play), MetricsTable())
+    first, last = (upswing.Team({}, tuple(returns.items())) for returns in (earlier, {"chaser": 1, "runner": 1}))
+    shortlist.evaluate(first, 100)
+    assert shortlist.choose(last, 200).which == which
+
+
 def test_the_paired_test_is_the_trimmed_t_test():
     rng = np.random.default_rng(0)
     common, noise = 100 * rng.normal(size=20), rng.normal(size=20)
@@ -125,7 +151,9 @@ def test_the_paired_test_is_the_trimmed_t_test():
     assert not clearly_better(common + 1, common, margin=2)
     spike = 1e6 * (np.arange(20) == 3)
     assert not clearly_better(common + spike, common, 0)
-    assert clearly_better(common + noise + 5, common + spike, 0)
+    assert clearly_better(noise - 8, noise - 60 + spike, 0)
+    # Four better as a rule does not make up for missing the goal once in twenty.
+    assert not clearly_better(np.where(spike, -10, 97), np.full(20, 93), 0)
 
 
 def test_a_policy_that_needs_its_randomness_is_told_so(tmp_path, caplog, capsys):

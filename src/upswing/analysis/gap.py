@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from upswing.analysis.formatting import number
 from upswing.analysis.records import SMOOTHED_EPISODES
 from upswing.analysis.returns import recent_level, typical_change, winsorised, without_spikes
 
@@ -25,7 +24,10 @@ class Gap:
 
 
 def find_gap(
-    metrics: dict[str, np.ndarray], returns: list[float], play_sampled: Callable[[], list[float]], settings: Any
+    metrics: dict[str, np.ndarray],
+    returns: list[float],
+    play_sampled: Callable[[], list[float]],
+    settings: dict[str, Any],
 ) -> Gap | None:
     """Compare the score's `returns` with the end of training. `play_sampled` is called only to explain a gap."""
     ended = metrics["episodes"] > 0
@@ -50,6 +52,9 @@ def find_gap(
     sampled = play_sampled()
     if not (lower or exceeds(sampled, ceiling, 1)):
         return None
+    # This imports SciPy, which the start of a run should not wait for.
+    from upswing.analysis.formatting import number
+
     score, drawn = float(np.mean(returns)), float(winsorised(np.array(sampled)).mean())
     needs_sampling = lower and drawn > (score + level.typical) / 2 and exceeds(returns, drawn, -1)
     message = f"The score, {number(score)}, is far {'below' if lower else 'above'} the training return, "
@@ -71,7 +76,7 @@ def _is_current(metrics: dict[str, np.ndarray], num_envs: int) -> bool:
     return bool(metrics["step"][-1] - metrics["step"][last] <= 2 * num_envs * metrics["episode_length"][last])
 
 
-def _causes(lower: bool, settings: Any) -> list[str]:
+def _causes(lower: bool, settings: dict[str, Any]) -> list[str]:
     causes = ["eval_env is another task than the training env"] if "eval_env" in settings else []
     causes.append("the env changes as it is used, as a curriculum does, and evaluation's copies start afresh")
     causes.append("a seeded reset gives other episodes than an unseeded one")

@@ -51,8 +51,8 @@ def _ending_early_pays(metrics: Columns, summary: dict[str, Any]) -> bool:
     return not (is_a_race or (len(successes) and np.median(successes) > summary["terminated"] / 2))
 
 
-def findings(metrics: Columns, settings: dict[str, Any], needs_sampling: bool = False) -> list[str]:
-    """With `needs_sampling`, a return that does not improve is already explained."""
+def findings(metrics: Columns, settings: dict[str, Any], has_gap: bool = False) -> list[str]:
+    """A gap between the score and the training return is a better lead than a return that does not improve."""
     updates = len(metrics["step"])
     if updates < _LEAST_UPDATES:
         return [f"A run of under {_LEAST_UPDATES} updates is too short to judge. Raise steps, or lower rollout_steps."]
@@ -60,10 +60,10 @@ def findings(metrics: Columns, settings: dict[str, Any], needs_sampling: bool = 
     if updates - warm_up < _LEAST_UPDATES:
         return ["The run has hardly left its warm-up, in which the actor is still. Resume it, or lower warm_up_steps."]
     trained = {name: column[warm_up:] for name, column in metrics.items()}
-    return [*_returns(metrics, needs_sampling), *_updates(trained, settings)]
+    return [*_returns(metrics, has_gap), *_updates(trained, settings)]
 
 
-def _returns(metrics: Columns, needs_sampling: bool) -> Iterator[str]:
+def _returns(metrics: Columns, has_gap: bool) -> Iterator[str]:
     ended = metrics["episodes"] > 0
     if not ended.any():
         yield "No training episode ended. Give the env a time limit with max_episode_steps."
@@ -77,7 +77,7 @@ def _returns(metrics: Columns, needs_sampling: bool) -> Iterator[str]:
         yield f"Every episode returned {number(first)}. If the reward is rare, raise entropy_weight or initial_std."
     elif peak - last > max((peak - smooth[0]) / 2, 3 * noise) and peak - smooth[0] > 3 * noise:
         yield f"The return fell from a peak of {number(peak)} to {number(last)}. Lower learning_rate."
-    elif last - min(first, smooth[0]) <= noise and not needs_sampling:
+    elif last - min(first, smooth[0]) <= noise and not has_gap:
         yield (
             f"The return did not clearly improve: {number(first)} in the first quarter and {number(last)} in the last. "
             "Run `upswing check`, train for longer, or try `upswing tune`."

@@ -9,7 +9,7 @@ def on_score(summary: dict[str, Any]) -> list[str]:
     """Short phrases from a run's summary. One from upswing 0.1 has none."""
     phrases = []
     if summary.get("terminated") is not None:
-        phrases.append(f"{summary['terminated']:.0%} terminated")
+        phrases.append(f"{100 * summary['terminated']:.3g}% terminated")
     if summary.get("capped"):
         phrases.append(f"{summary['capped']} of {len(summary['returns'])} cut at step {summary['capped_at']:,}")
     return phrases

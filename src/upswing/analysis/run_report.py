@@ -37,8 +37,8 @@ def write_run_report(folder: Path, out: Path) -> list[str]:
     groups = _by_group(metrics)
     names = [f"{name}/{group}" for name in ("episode_return", *_DIAGNOSTICS) for group in list(groups)[:_MOST_GROUPS]]
     diagnostics = plots.as_bytes(plots.diagnostics(metrics, [x for x in names or _DIAGNOSTICS if x in metrics]), "png")
-    findings, needs_sampling = health.score_findings(metrics, summary), (summary.get("gap") or {}).get("needs_sampling")
-    findings += [] if groups else health.findings(metrics, settings, bool(needs_sampling))
+    findings = health.score_findings(metrics, summary)
+    findings += [] if groups else health.findings(metrics, settings, has_gap=bool(summary.get("gap")))
     findings += [f"{group}: {found}" for group, own in groups.items() for found in health.findings(own, settings)]
     page = render(
         "run.html",

@@ -8,10 +8,14 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+import gymnasium
+
 from upswing.core import references
 from upswing.core.user_files import is_installed
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(...))
+# A space fills these in when it is first printed or sampled.
+_SPACE_CACHES = ("low_repr", "high_repr", "_np_random")
 
 
 class Fingerprint:
@@ -93,6 +97,8 @@ class Fingerprint:
             return [value.__wrapped__]
         if not self._state:
             return [type(getattr(value, "unwrapped", value))]
+        if isinstance(value, gymnasium.Space):
+            return type(value), *(item for item in sorted(vars(value).items()) if item[0] not in _SPACE_CACHES)
         if type(value) in (list, dict):
             return value.items() if isinstance(value, dict) else value
         try:

@@ -3,12 +3,11 @@
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from upswing.analysis.formatting import number
 from upswing.analysis.returns import recent_level, typical_change, winsorised
 from upswing.core.seeding import Stream
 from upswing.networks.policy import Policy
@@ -150,18 +149,21 @@ class Shortlist:
         )
         if harms_an_agent or not clearly_better(earlier.returns, last.returns, self._margin(rival)):
             return Delivery(policy, step, reason=f"the one from step {rival.step:,} was not clearly better")
-        means = f"{number(earlier.mean_return)} against the last policy's {number(last.mean_return)}"
+        means = f"{earlier.mean_return:.6g} against the last policy's {last.mean_return:.6g}"
         return Delivery(rival.policy, rival.step, "earlier", f"it scored {means}, on {episodes} episodes of their own")
 
 
-def clearly_better(first: Any, second: Any, margin: float) -> bool:
+def clearly_better(first: list[float], second: list[float], margin: float) -> bool:
     """Whether paired returns show `first` to be better, by an estimate of more than `margin`.
 
     This is the trimmed t-test (Tukey and McLaughlin 1963) at 2.5%, with the lowest and the highest difference trimmed.
+    A trimmed episode may be a real failure, so the mean must agree, with each difference cut to a believable size.
     """
     from scipy.special import stdtrit
 
     differences = np.sort(np.subtract(first, second))
     count, gain = len(differences), differences[1:-1].mean()
     error = winsorised(differences).std(ddof=1) * math.sqrt(count) / (count - 2)
-    return bool(gain > max(margin, stdtrit(count - 3, 0.975) * error))
+    believable = 2 * max(np.abs(winsorised(np.asarray(returns))).max() for returns in (first, second))
+    agrees = differences.clip(-believable, believable).mean() > 0
+    return bool(agrees and gain > max(margin, stdtrit(count - 3, 0.975) * error))
