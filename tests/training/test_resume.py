@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from kill_and_resume import fingerprint, rows_in
-from small_runs import ROLLOUT, SMALL_FLAGS, THERMOSTAT, python, same_arrays, stop_at, train_small
+from small_runs import ROLLOUT, ROOT, SMALL_FLAGS, THERMOSTAT, python, same_arrays, stop_at, train_small
 from thermostat import Thermostat
 
 import upswing
@@ -150,6 +150,23 @@ def test_a_warm_start_begins_with_the_other_runs_networks(half, tmp_path):
         train_small(warm_start=half, hidden_sizes=(8,))
     with pytest.raises(upswing.UpswingError, match="another observation space"):
         train_small("CartPole-v1", warm_start=half)
+
+
+def test_a_warm_start_explores_as_its_source_did_unless_told_otherwise(half):
+    kept, told = (train_small(rollouts=1, warm_start=half, learning_rate=0.0, initial_std=x) for x in (None, 0.01))
+    assert same_arrays(kept.policy.actor.log_std, upswing.load_policy(half).actor.log_std)
+    assert (kept.settings["initial_std"], told.settings["initial_std"]) == ("none", 0.01)
+    assert told.metrics["entropy"][0] == pytest.approx(0.5 * np.log(2 * np.pi * np.e * 0.01**2))
+
+
+def test_a_warm_start_from_self_play_keeps_the_critic(caplog):
+    source = ROOT / "tests" / "fixtures" / "v1-self-play"
+    # Focus would shift the first biases along with the normaliser.
+    settings = {"warm_start": source, "learning_rate": 0.0, "focus": False, "progress": False, "seed": 7}
+    critic = upswing.train(config=source / "config.toml", **settings)._learner.agent.critic
+    stored = Checkpoint.read(source / "checkpoint.safetensors").tensors
+    assert same_arrays(critic.body.layers[0].weight, stored["learner.all.agent.critic.body.layers.0.weight"])
+    assert "critic" not in caplog.text
 
 
 def test_two_processes_cannot_write_one_run(tmp_path):

@@ -9,7 +9,7 @@ from upswing.algorithms.rows import as_rows
 from upswing.core.rollout import Rollout
 from upswing.maths.statistics import Rows, shares, standardise, weighted_mean, weighted_variance
 from upswing.networks.agent import Agent
-from upswing.networks.encoder import side_by_side
+from upswing.networks.encoder import KNEE, side_by_side
 
 Outcomes = Float[Array, "n outcome"]
 
@@ -29,8 +29,10 @@ def outcomes_of(agent: Agent, rollout: Rollout) -> Outcomes | None:
 
 def _change(before: Rows, after: Rows, share: Rows) -> Rows:
     """0 for a feature such as a clock, whose change varies by rounding alone. Standardised, that would be noise."""
+    # A jump to or from a far outlier cannot be forecast, and would drown every other change.
+    change = jnp.where(jnp.maximum(jnp.abs(before), jnp.abs(after)) > 2 * KNEE, 0, after - before)
     size = weighted_mean(jnp.square(jnp.where(share > 0, before, 0)), share)
-    return jnp.where(weighted_variance(after - before, share) > _ROUNDING**2 * size, after - before, 0)
+    return jnp.where(weighted_variance(change, share) > _ROUNDING**2 * size, change, 0)
 
 
 def error_with_forecast(agent: Agent, batch: Batch, outcomes: Outcomes, weight: ScalarLike) -> Scalar:

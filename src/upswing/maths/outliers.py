@@ -63,10 +63,14 @@ class UsualRange(NamedTuple):
 
 
 def compress(values: Array, low: float, high: float, slope: Scalar) -> Array:
-    """The values as they are from `low` to `high`, and beyond those a logarithm that starts with `slope`."""
+    """The values as they are from `low` to `high`, and compressed beyond, where the slope starts at `slope`.
+
+    An excess e counts as 4h·(1 − (1 + e/h)^(−1/4)) for h = `high`. That rises like a logarithm at first, and then
+    levels off, so that even 1e37 is no shock to a network.
+    """
     inside = jnp.clip(values, low, high)
     excess = jnp.clip(values - inside, -LARGEST, LARGEST)
-    return inside + slope * jnp.sign(excess) * high * jnp.log(1 + jnp.abs(excess) / high)
+    return inside + slope * jnp.sign(excess) * 4 * high * (1 - jax.lax.rsqrt(jnp.sqrt(1 + jnp.abs(excess) / high)))
 
 
 def trimmed_range(values: Float[Array, "n d"], valid: Bool[Array, " n"]) -> tuple[Features, Features]:

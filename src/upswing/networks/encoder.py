@@ -14,7 +14,7 @@ from upswing.maths.outliers import LARGEST, UsualRange, compress, trimmed_range
 from upswing.maths.statistics import Moments
 from upswing.networks.vision import Eye, Picture, Range
 
-_KNEE = 10.0
+KNEE = 10.0
 # An offset of this many times a reading's spread takes three of float32's seven digits.
 _LARGE_OFFSET = 1024
 Images = tuple[Array, ...]
@@ -46,7 +46,7 @@ def sort_leaves(layout: Layout, frames: int, convolve: bool) -> tuple[tuple[Leaf
 class Encoder(eqx.Module):
     """The features are the Box leaves, standardised, and then the discrete leaves, one-hot.
 
-    Beyond ±10 a standardised feature grows as a logarithm. The statistics leave outliers out.
+    Beyond ±10 a standardised feature is compressed, to within ±50. The statistics leave outliers out.
     """
 
     moments: Moments
@@ -175,4 +175,4 @@ class Encoder(eqx.Module):
 
     def _standardised(self, boxes: Float[Array, "n d"]) -> Float[Array, "n d"]:
         z = (boxes - self.moments.mean) * self.moments.inverse_deviation
-        return compress(z, -_KNEE, _KNEE, self.tail)
+        return compress(z, -KNEE, KNEE, self.tail)
