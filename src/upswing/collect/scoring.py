@@ -1,7 +1,6 @@
 """Whole episodes for evaluation. Every episode that starts is played to its end, so short ones are not favoured."""
 
 import functools
-import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -156,18 +155,19 @@ class Scorer:
 
     def _play_unlimited(self, play: Callable[[list[int], int], Iterator[Played]], seeds: list[int]) -> list[Played]:
         """Whole episodes, if they all end. One alone finds out whether a long one does, once for these seeds."""
+        short, played = play(seeds, _SHORT_CAP), []
         if seeds[0] not in self._caps:
-            played = list(_while_whole(play(seeds, _SHORT_CAP)))
-            if len(played) == len(seeds):
+            played = list(_to_first_cut(short))
+            if not played[-1].capped:
                 return played
-            ends = not next(play([seeds[len(played)]], _LONG_CAP)).capped
+            ends = not next(play([seeds[len(played) - 1]], _LONG_CAP)).capped
             self._caps[seeds[0]] = _LONG_CAP if ends else _SHORT_CAP
         if self._caps[seeds[0]] == _LONG_CAP:
-            played = list(_while_whole(play(seeds, _LONG_CAP)))
-            if len(played) == len(seeds):
-                return played
+            whole = list(_to_first_cut(play(seeds, _LONG_CAP)))
+            if not whole[-1].capped:
+                return whole
             self._caps[seeds[0]] = _SHORT_CAP
-        return list(play(seeds, _SHORT_CAP))
+        return [*played, *short]
 
     def _play(self, policy: Any, sample: bool, seeds: list[int], cap: int) -> Iterator[Played]:
         """An episode for each seed, in rounds of as many as there are envs."""
@@ -200,8 +200,11 @@ class Scorer:
         return played
 
 
-def _while_whole(episodes: Iterator[Played]) -> Iterator[Played]:
-    return itertools.takewhile(lambda episode: not episode.capped, episodes)
+def _to_first_cut(episodes: Iterator[Played]) -> Iterator[Played]:
+    for episode in episodes:
+        yield episode
+        if episode.capped:
+            return
 
 
 def episode_seeds(source: Source, key: np.ndarray, count: int) -> list[int]:
