@@ -11,8 +11,8 @@ import numpy as np
 
 from upswing.envs.agents_pool import by_env, local_pool
 from upswing.envs.drone import GRAVITY, MOST_STEPS, Drone
-from upswing.envs.maker import find_spec
 from upswing.envs.random_actions import random_actions
+from upswing.envs.registry import find_spec
 from upswing.envs.source import open_source
 from upswing.envs.stepped import SteppedJaxEnv
 from upswing.settings.run import EnvSettings

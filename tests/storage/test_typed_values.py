@@ -52,4 +52,4 @@ def test_an_envs_arguments_may_be_nan_or_infinite(given, tmp_path):
     write_config(tmp_path / "config.toml", config.stored())
     again = resolve_config({}, tmp_path / "config.toml")
     assert repr(again.env_settings.env_kwargs) == "{'a': nan, 'b': (-inf, inf), 'c': None, 'd': 'nan'}"
-    assert again.stored() == config.stored() and not config.unnamed()
+    assert again.stored() == config.stored() and not config.placeholders()

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 
 import upswing
 from upswing.core.errors import SettingError
+from upswing.settings.presets import preset_for
 from upswing.storage.config_file import write_config
-from upswing.training.config import preset_for, resolve_config
+from upswing.training.config import resolve_config
 
 
 def resolved(file=None, **values):

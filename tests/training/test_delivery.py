@@ -108,12 +108,25 @@ def test_no_episode_is_spent_when_nothing_casts_doubt():
     assert scored.steps == 4 * 2 + 3
 
 
-def test_an_absurd_reward_in_an_evaluation_does_not_decide():
-    class Glitch(Lever):
-        def step(self, action):
-            observation, reward, *rest = super().step(action)
-            return observation, reward + 1e6 * (self.steps == 2), *rest
+class Glitch(Lever):
+    """Pays 2 more than a `Lever`, and once a million."""
 
+    def __init__(self, at=2):
+        super().__init__()
+        self.at = at
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward + 2 + 1e6 * (self.steps == self.at), *rest
+
+
+def test_an_absurd_reward_reaches_no_target():
+    settings = SETTINGS | {"steps": TURN, "target_return": 10, "eval_episodes": 4}
+    assert upswing.train(Lever, eval_env=Glitch(), **settings).outcome == "finished"
+    assert upswing.train(Glitch(at=100), **settings | {"num_envs": 1}).outcome == "finished"
+
+
+def test_an_absurd_reward_in_an_evaluation_does_not_decide():
     run = upswing.train(Lever, eval_env=Glitch(), **SETTINGS | {"steps": TURN})
     assert run.delivery.which == "last" and "step 48 was not clearly better" in run.delivery.reason
 

@@ -77,7 +77,8 @@ class PenaltyPPOReplay(ReplaySettings, Penalised):
         draw_key, replayed_key, fresh_key, *keys = jax.random.split(key, 5)
         buffer = state.buffer.add(rollout, self.novelty_weight)
         count = -(-rollout.reward.size * self.update_ratio // _STRETCH)
-        drawn = buffer.draw(draw_key, _STRETCH, count, self.recency, rollout.reward_scale, self.novelty_weight)
+        units = rollout.reward_scale, self.novelty_weight, rollout.usual_reward
+        drawn = buffer.draw(draw_key, _STRETCH, count, self.recency, *units)
         replayed, fresh = self.prepare(agent, drawn, replayed_key), self.prepare(agent, rollout, fresh_key)
         ready = buffer.has_seen(self.warm_up_steps or 0)
         critic_rate = self.learning_rate if self.critic_learning_rate is None else self.critic_learning_rate

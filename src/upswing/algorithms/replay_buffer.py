@@ -46,16 +46,19 @@ class ReplayBuffer(NamedTuple):
         recency: ScalarLike,
         reward_scale: ScalarLike,
         bonus_weight: ScalarLike | None = None,
+        usual_reward: Array | None = None,
     ) -> Rollout:
-        """`count` stretches as the lanes of a rollout. Each ends u^(1 + recency) of the way back, for a uniform u."""
+        """`count` stretches as the lanes of a rollout. Each ends u^(1 + recency) of the way back, for a uniform u.
+
+        Rewards are cut to `usual_reward`: one that is replayed hundreds of times needs no headroom to be learned from.
+        """
         age_key, lane_key = jax.random.split(key)
         age = (self.filled * jax.random.uniform(age_key, (count,), jnp.float32) ** (1 + recency)).astype(jnp.int32)
         time = (self.next - age + jnp.arange(-steps, 0)[:, None]) % self.filled
         lane = jax.random.randint(lane_key, (count,), 0, self.rows.reward.shape[1])
         drawn = jax.tree.map(lambda array: array.at[time, lane].get(mode="promise_in_bounds"), self.rows)
-        return drawn._replace(
-            reward=drawn.reward / reward_scale + _bonus(drawn, bonus_weight), reward_scale=reward_scale
-        )
+        reward = drawn.reward if usual_reward is None else jnp.clip(drawn.reward, -usual_reward, usual_reward)
+        return drawn._replace(reward=reward / reward_scale + _bonus(drawn, bonus_weight), reward_scale=reward_scale)
 
 
 def _bonus(rollout: Rollout, weight: ScalarLike | None) -> ArrayLike:
@@ -63,4 +66,4 @@ def _bonus(rollout: Rollout, weight: ScalarLike | None) -> ArrayLike:
 
 
 def _kept(rollout: Rollout) -> Rollout:
-    return rollout._replace(distribution=None, reward_scale=None)
+    return rollout._replace(distribution=None, reward_scale=None, usual_reward=None)

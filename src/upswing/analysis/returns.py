@@ -44,3 +44,13 @@ def winsorised(values: np.ndarray) -> np.ndarray:
     """The lowest and the highest value are each replaced by the next."""
     ordered = np.sort(values)
     return np.clip(values, ordered[1], ordered[-2]) if len(values) > 2 else values
+
+
+def believable_size(returns: np.ndarray) -> float:
+    """Twice the largest size among the returns, apart from the lowest and the highest."""
+    return 2 * float(np.abs(winsorised(returns)).max())
+
+
+def cautious_mean(returns: np.ndarray) -> float:
+    """The mean, in which one episode that is absurdly good counts only as a believable one."""
+    return float(np.minimum(returns, believable_size(returns) or np.inf).mean())

@@ -4,11 +4,8 @@ import statistics
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from upswing.analysis.report import Report
     from upswing.training.run import Run
     from upswing.training.seed_result import SeedResult
-
-_MOST_PRINTED_FINDINGS = 12
 
 
 def print_run(run: "Run") -> None:
@@ -48,28 +45,3 @@ def _describe_seed(result: "SeedResult") -> str:
     text = "done" if result.score is None else f"{result.score:.6g}"
     text += f" ({', '.join(remarks)})" if remarks else ""
     return text + (f"\n        {summary['gap']['message']}" if summary["gap"] else "")
-
-
-def print_report(report: "Report") -> int:
-    """Gives the exit code, which is 1 if any run failed."""
-    from upswing.analysis.formatting import interval, number
-    from upswing.analysis.statistics import Estimate
-
-    table = [["env", "variant", "seeds", "mean", "95% interval", ""]] if report.rows else []
-    for row in report.rows:
-        mean = Estimate(row["mean"], row["ci_low"], row["ci_high"])
-        missing = ", ".join(f"{row[state]} {state}" for state in ("failed", "unfinished") if row[state])
-        table.append([row["env"], row["variant"], str(row["seeds"]), number(mean.value), interval(mean), missing])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for cells in table:
-        print("  ".join(map(str.ljust, cells, widths)).rstrip())
-    if len(report.findings) <= _MOST_PRINTED_FINDINGS:
-        for finding in report.findings:
-            print(finding)
-    else:
-        print(f"The page has the verdicts of {len(report.findings)} comparisons.")
-    if report.failures:
-        folder, error = next(iter(report.failures.items()))
-        print(f"failed  {len(report.failures)} of the runs, the first in {folder}: {error}")
-    print(f"report  {report.page}")
-    return int(bool(report.failures))

@@ -17,6 +17,7 @@ from typing import Any
 
 import cloudpickle
 
+from upswing.core.streams import forgiving_streams
 from upswing.core.watch import Slate, share_with_parent
 
 
@@ -95,7 +96,7 @@ def _serve(module: str, connection: int, slate: int) -> None:
     # Programs that an env starts must not hold the connection open after this process has died.
     os.set_inheritable(connection, False)
     share_with_parent(slate)
-    with contextlib.suppress(EOFError, ConnectionError):
+    with forgiving_streams(), contextlib.suppress(EOFError, ConnectionError):
         importlib.import_module(module).serve(Connection(connection))
 
 

@@ -9,7 +9,9 @@ class Rollout(NamedTuple):
     """Arrays whose first two axes are [time, lane]. A lane is one agent in one env."""
 
     observation: Arrays
-    """Raw, as the env gave it, with any earlier frames, the action mask and the memory before the step."""
+    """Raw, as the env gave it, with any earlier frames, the action mask and the memory before the step.
+
+    An algorithm gets it as float32, less any large offset."""
     action: tuple[Any, ...]
     """The raw sample of each part of the distribution, before squashing, rescaling and clipping."""
     distribution: Any
@@ -25,6 +27,8 @@ class Rollout(NamedTuple):
     """What `reward` has been divided by, once an algorithm gets it."""
     bonus: Any = None
     """The novelty bonus, which never had the env's units. `reward` includes it, times `novelty_weight`."""
+    usual_reward: Any = None
+    """The largest size of reward that has recurred, in the env's units, once an algorithm gets it."""
 
     @property
     def done(self) -> Any:

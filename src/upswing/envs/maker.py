@@ -14,7 +14,6 @@ from upswing.core.errors import EnvError, UpswingError, describe_exception, miss
 from upswing.envs import copy_index
 from upswing.envs.atari import make_atari
 from upswing.envs.registry import creator_of, make_from_spec, portable
-from upswing.envs.registry import find_spec as find_spec
 
 _EXTRAS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
 

@@ -109,9 +109,13 @@ class RewardLimit(NamedTuple):
         return RewardLimit(jax.lax.top_k(jnp.concatenate([self.largest, by_window]), RECURRENCES)[0])
 
     @property
+    def usual(self) -> Scalar:
+        smallest = jnp.min(jnp.where(self.largest > 0, self.largest, jnp.inf))
+        return jnp.minimum(smallest, jnp.where(self.largest[-1] > 0, jnp.inf, _LARGEST_LONE_REWARD))
+
+    @property
     def limit(self) -> Scalar:
-        usual = jnp.min(jnp.where(self.largest > 0, self.largest, jnp.inf))
-        return jnp.minimum(_HEADROOM * usual, jnp.where(self.largest[-1] > 0, jnp.inf, _LARGEST_LONE_REWARD))
+        return _HEADROOM * self.usual
 
     def correction_since(self, earlier: "RewardLimit") -> Scalar:
         """Under 1 if a first reward, which had nothing to be compared with, has now turned out to be an outlier."""

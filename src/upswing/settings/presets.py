@@ -24,7 +24,7 @@ def preset_in(stored: dict[str, Any]) -> tuple[str, ...] | None:
 
 @functools.cache
 def _presets() -> dict[str, Any]:
-    return tomllib.loads((resources.files("upswing") / "training" / "presets.toml").read_text(encoding="utf-8"))
+    return tomllib.loads((resources.files("upswing.settings") / "presets.toml").read_text(encoding="utf-8"))
 
 
 def _as_stored(value: Any) -> Any:

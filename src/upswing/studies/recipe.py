@@ -14,7 +14,7 @@ from upswing.core import references
 from upswing.core.errors import SettingError
 from upswing.core.fingerprint import Fingerprint
 from upswing.core.user_files import Code, code_behind, modules_behind
-from upswing.envs.maker import find_spec
+from upswing.envs.registry import find_spec
 from upswing.settings.run import PATH_SETTINGS, RANDOM_OPPONENT, without_incidentals
 from upswing.storage import run_folder
 from upswing.storage.config_file import write_config

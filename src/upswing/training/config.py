@@ -2,10 +2,7 @@
 
 import dataclasses
 import os
-import re
-import tomllib
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +13,7 @@ from upswing.core import references
 from upswing.core.errors import SettingError, nearest
 from upswing.settings.algorithms import DEFAULT_ALGORITHM
 from upswing.settings.fields import settings_of
+from upswing.settings.presets import preset_for
 from upswing.settings.run import ENV_SETTINGS, INITIAL_STD, RANDOM_OPPONENT, EnvSettings, NetworkSettings, RunSettings
 from upswing.storage.config_file import read_config, storable
 from upswing.training.registration import Registration
@@ -131,14 +129,6 @@ def build(group: type, values: dict[str, Any]) -> Any:
     schedules, known = issubclass(group, Algorithm), settings_of(group)
     wanted = {name: values.get(name, setting.default) for name, setting in known.items()}
     return group(**{name: known[name].parse(value, schedules) for name, value in wanted.items()})
-
-
-def preset_for(env: Any, algo: Any) -> dict[str, Any]:
-    if not (isinstance(env, str) and isinstance(algo, str)):
-        return {}
-    presets = tomllib.loads(resources.files("upswing.training").joinpath("presets.toml").read_text(encoding="utf-8"))
-    tables = [item for pattern, by_algo in presets.items() if re.fullmatch(pattern, env) for item in by_algo.items()]
-    return {name: value for algos, table in tables if algo in algos.split("|") for name, value in table.items()}
 
 
 def _warm_up(wanted: int | None, steps: int) -> int:

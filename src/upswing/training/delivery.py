@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from upswing.analysis.returns import recent_level, typical_change, winsorised
+from upswing.analysis.returns import believable_size, cautious_mean, recent_level, typical_change, winsorised
 from upswing.core.seeding import Stream
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
@@ -56,6 +56,8 @@ class Shortlist:
         self._candidates: dict[str, Candidate] = {}
         self._latest: Candidate | None = None
         self._best_is_stale = False
+        self.cautious_return = -math.inf
+        """Of the latest evaluation."""
 
     @property
     def best(self) -> Candidate | None:
@@ -83,7 +85,9 @@ class Shortlist:
             mean_return = self._engine.evaluate(best.policy).mean_return
             self._candidates[run_folder.BEST] = best._replace(mean_return=mean_return)
         self._best_is_stale = False
-        self._latest = latest = Candidate(policy, step, self._engine.evaluate(policy).mean_return)
+        evaluation = self._engine.evaluate(policy)
+        self._latest = latest = Candidate(policy, step, evaluation.mean_return)
+        self.cautious_return = cautious_mean(np.array(evaluation.returns))
         # A tie goes to the later policy, which has had more training.
         if self.best is None or (latest.mean_return, step) >= (self.best.mean_return, self.best.step):
             self._candidates[run_folder.BEST] = latest
@@ -164,6 +168,6 @@ def clearly_better(first: list[float], second: list[float], margin: float) -> bo
     differences = np.sort(np.subtract(first, second))
     count, gain = len(differences), differences[1:-1].mean()
     error = winsorised(differences).std(ddof=1) * math.sqrt(count) / (count - 2)
-    believable = 2 * max(np.abs(winsorised(np.asarray(returns))).max() for returns in (first, second))
+    believable = max(believable_size(np.asarray(returns)) for returns in (first, second))
     agrees = differences.clip(-believable, believable).mean() > 0
     return bool(agrees and gain > max(margin, stdtrit(count - 3, 0.975) * error))

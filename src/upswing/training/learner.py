@@ -71,7 +71,7 @@ def learn(
     limit = reward_limit.limit if algorithm.scale_rewards else jnp.float32(jnp.inf)
     candidates = find_candidates(_normalising(agent), rollout, limit)
     if algorithm.scale_rewards:
-        rollout = rollout._replace(reward=jnp.clip(rollout.reward, -limit, limit))
+        rollout = rollout._replace(reward=jnp.clip(rollout.reward, -limit, limit), usual_reward=reward_limit.usual)
         rewards = rewards.rescaled(reward_limit.correction_since(state.reward_limit))
         rewards, local_scale = rewards.observe(rollout.reward, rollout.done, rollout.valid, algorithm.gamma)
         # A bonus keeps its own size, so the values that were learned from it cannot change their unit.

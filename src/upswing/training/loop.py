@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from upswing.analysis.gap import Gap, find_gap
 from upswing.analysis.remarks import on_constant_inputs
+from upswing.analysis.returns import believable_size
 from upswing.collect.scoring import Evaluation
 from upswing.core import references
 from upswing.core.errors import StorageError, UpswingError
@@ -242,6 +242,9 @@ class Loop:
         if run.target_return is None:
             return False
         if self.engine.evaluates:
-            return row.get("eval_return", -math.inf) >= run.target_return
+            return "eval_return" in row and self.shortlist.cautious_return >= run.target_return
         mean, episodes = self.table.recent_return(run.eval_episodes)
-        return episodes >= run.eval_episodes and mean >= run.target_return
+        # One absurd reward must not end the run.
+        returns = self.table.last_returns(run.eval_episodes + 3)[0]
+        is_spike = len(returns) > 2 and returns.max() > 5 * believable_size(returns) > 0
+        return episodes >= run.eval_episodes and mean >= run.target_return and not is_spike

@@ -9,7 +9,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from upswing.core import references
-from upswing.envs.maker import find_spec
+from upswing.envs.registry import find_spec
 
 
 @dataclass(frozen=True)

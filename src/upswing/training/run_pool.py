@@ -100,7 +100,7 @@ def serve(connection: Connection) -> None:
         folder, changes, exact = connection.recv()
         try:
             with contextlib.ExitStack() as resources:
-                loop = reopen(folder, changes, None, resources, has_spare_cores=False, exact=exact)
+                loop = reopen(folder, changes, resources, has_spare_cores=False, exact=exact)
                 result = SeedResult(folder, loop.run(None, lambda *position: connection.send(position)).score)
         except Exception as error:
             result = SeedResult.failed(folder, error)

@@ -15,7 +15,7 @@ from upswing.core.clock import Clock
 from upswing.core.errors import SettingError, UpswingError
 from upswing.core.programs import Program
 from upswing.core.seeding import Stream
-from upswing.training.learner import learn
+from upswing.training.learner import centred, learn
 from upswing.training.loop import Loop
 from upswing.training.progress import Show
 from upswing.training.seed_result import SeedResult, Tally
@@ -26,7 +26,7 @@ from upswing.training.train import reopen
 def _iterate(scanning: tuple[Any, ...], learning: tuple[Any, ...], *stacked: Any) -> Any:
     def one_seed(learner: Any, envs: Any, coefficients: Any, collect_key: Any, learn_key: Any, correlation: Any) -> Any:
         scanned = scan_envs(*scanning, learner.agent.policy, envs, collect_key, correlation)
-        return scanned, learn(*learning, coefficients, learner, scanned[1], learn_key)
+        return scanned, learn(*learning, coefficients, learner, centred(learner.agent, scanned[1]), learn_key)
 
     return jax.vmap(one_seed)(*stacked)
 
@@ -37,7 +37,7 @@ def run_vmapped(folders: list[Path], changes: dict[str, Any], show: Show) -> lis
         running: dict[Path, Loop] = {}
         for folder in folders:
             try:
-                running[folder] = reopen(folder, changes, None, resources)
+                running[folder] = reopen(folder, changes, resources)
             except UpswingError as error:
                 results.append(SeedResult.failed(folder, error))
         try:

@@ -52,7 +52,7 @@ def train_seeds(
     count, resolved = _SEEDS.parse(seeds), resolve_config(given(settings, env=env, algo=algo, steps=steps), config)
     with stop_signals(), contextlib.ExitStack() as resources:
         UserCode.pin(resolved, resources)
-        name, vmap = _check(resolved, count, vmap)
+        name, vmap = _check(resolved, count, vmap, resuming=False)
         parent = Path(out).expanduser() if out else run_folder.new_folder(name, references.short_name(resolved.algo))
         folders = SeedFolders(parent, range(resolved.run.seed, resolved.run.seed + count), resources)
         folders.prepare(resolved, overwrite)
@@ -79,7 +79,7 @@ def resume_seeds(
         for folder in () if accept_code_change else paths:
             if not (folder / run_folder.NEXT_CONFIG).exists():
                 code.refuse_edits(folder)
-        vmap = _check(config, len(paths), vmap)[1]
+        vmap = _check(config, len(paths), vmap, resuming=True)[1]
         folders = SeedFolders(parent, [SeedResult(folder).seed for folder in paths], resources)
         changes = given(changes, accept_code_change=accept_code_change or None)
         # The folder may also hold seeds of another env, from before an overwrite.
@@ -88,11 +88,11 @@ def resume_seeds(
         return _run(folders, config, changes | sent, vmap, progress, has_changes=bool(changes))
 
 
-def _check(config: Config, count: int, vmap: bool | None) -> tuple[str, bool]:
+def _check(config: Config, count: int, vmap: bool | None, resuming: bool) -> tuple[str, bool]:
     """Find mistakes once, not once per seed. Gives the env's name, and whether to vmap."""
     in_process = dataclasses.replace(config, env_settings=dataclasses.replace(config.env_settings, workers=0))
     with contextlib.ExitStack() as resources:
-        engine = open_engine(in_process, config.run.eval_env, resources, resuming=False)
+        engine = open_engine(in_process, config.run.eval_env, resources, resuming)
     source = engine.source
     if source.kind != "compiled" and source.maker is None:
         raise SettingError(f"Each seed needs its own envs, but {source.name} is already made. Pass a class or factory.")

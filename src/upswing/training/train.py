@@ -65,15 +65,14 @@ def resume(
     Other settings, such as `workers` or `time_budget`, replace the stored ones from here on. If one of your files has
     changed since the run began, it goes on only with `accept_code_change`.
     """
-    changes = given(settings, env=env, steps=steps, accept_code_change=accept_code_change)
+    changes = given(settings, env=env, steps=steps, eval_env=eval_env, accept_code_change=accept_code_change)
     with stop_signals(), contextlib.ExitStack() as resources:
-        return reopen(Path(path).expanduser(), changes, eval_env, resources).run(callback, progress)
+        return reopen(Path(path).expanduser(), changes, resources).run(callback, progress)
 
 
 def reopen(
     folder: Path,
     changes: dict[str, Any],
-    eval_env: Any,
     resources: contextlib.ExitStack,
     has_spare_cores: bool = True,
     exact: bool = False,
@@ -87,7 +86,7 @@ def reopen(
         run_folder.refuse_collection(folder)
         raise StorageError(f"{folder} is not a run folder: it has no {run_folder.CONFIG}.")
     resources.enter_context(run_folder.locked(folder))
-    changes, file = given(changes, eval_env=eval_env), run_folder.config_to_run(folder)
+    changes, file = dict(changes), run_folder.config_to_run(folder)
     accepts_edits = changes.pop("accept_code_change", False)
     config = resumed_config(file, changes)
     checkpoint = _read_checkpoint(folder, config, changes) if file.name == run_folder.CONFIG else None

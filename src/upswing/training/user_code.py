@@ -11,7 +11,7 @@ from upswing.core.errors import SettingError
 from upswing.core.fingerprint import Fingerprint
 from upswing.core.pinned_files import pinned, source_of
 from upswing.core.user_files import code_behind
-from upswing.envs.maker import find_spec
+from upswing.envs.registry import find_spec
 from upswing.settings.run import CODE_SETTINGS, ENV_SETTINGS
 from upswing.storage import run_folder
 from upswing.storage.study_folder import read_json, write_json
