@@ -51,6 +51,11 @@ def test_a_large_offset_changes_nothing_in_training_acting_or_exports(algo, dtyp
     assert_allclose(exported, policy.act(noon + signs), atol=1e-4)
 
 
+def test_an_action_range_that_float32_cannot_follow_is_refused():
+    with pytest.raises(upswing.UpswingError, match="too narrow"):
+        train(Match(Box(1.8e9, 1.8e9 + 60, (1,), np.float64)), "ppo")
+
+
 def test_an_export_has_an_old_opset_and_a_plain_tanh(tmp_path):
     onnx = pytest.importorskip("onnx")
     upswing.export_onnx(upswing.load_policy(FIXTURES / "v1"), tmp_path / "pendulum.onnx")

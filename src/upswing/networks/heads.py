@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from upswing.core.errors import SettingError
+from upswing.core.errors import EnvError, SettingError
 from upswing.core.spaces import Arrays, Layout, Leaf
 from upswing.maths.distributions import Beta, Categorical, Gaussian
 from upswing.maths.noise import correlated_normal, normal_to_gumbel
@@ -20,6 +20,8 @@ from upswing.networks.encoder import one_hot
 # Above the finite logit of an excluded option, which would otherwise win when raw inputs drive every output down.
 _LEAST_LOGIT = -1e8
 _FLAT_TANH = 2.0
+# As a share of its bounds' size, a range that holds about a hundred float32 values.
+_NARROWEST = 1e-5
 
 
 class BoxHead:
@@ -137,6 +139,17 @@ def heads_of(layout: Layout, family: str, rescale: bool) -> tuple[Head, ...]:
     discrete = [leaf for leaf in layout.leaves if leaf.discrete]
     heads: list[Head] = [BoxHead(boxes, family, rescale)] if boxes else []
     return (*heads, ChoiceHead(discrete)) if discrete else tuple(heads)
+
+
+def require_resolution(actions: Layout) -> None:
+    """Refuse a float64 range in which float32 has so few values that the policy could hardly choose."""
+    for leaf in actions.leaves:
+        for low, high in zip(leaf.low, leaf.high, strict=True) if leaf.dtype == "float64" else ():
+            if 0 < high - low < _NARROWEST * max(abs(low), abs(high)):
+                raise EnvError(
+                    f"The action '{leaf.name}' runs from {low!r} to {high!r}, which is too narrow for 32-bit numbers to "
+                    "follow. Move the range to zero, and apply the offset inside the env."
+                )
 
 
 def _cut(flat: Array, leaves: list[Leaf]) -> Arrays:

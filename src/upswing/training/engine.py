@@ -26,6 +26,7 @@ from upswing.envs.source import Source
 from upswing.envs.wrappers import require_raw
 from upswing.maths.returns import RewardScaler
 from upswing.networks.agent import Agent
+from upswing.networks.heads import require_resolution
 from upswing.networks.layers import Builder
 from upswing.networks.policy import Policy
 from upswing.storage.checkpoint import Checkpoint, LearnerState, RunState
@@ -91,6 +92,8 @@ class Engine:
 
     def create_learner(self, layouts: Layouts, lanes: int, resuming: bool, index: int = 0) -> Learner:
         config, algorithm = self.config, self.config.algorithm.with_values({"num_envs": lanes})
+        if not resuming:
+            require_resolution(layouts.action)
         builder = Builder(config.network, np.random.default_rng(stream_key(self.seed, Stream.NETWORKS, index)))
         policy = Policy.create(layouts.policy, layouts.action, builder, masked=bool(layouts.mask))
         agent = Agent.create(policy, layouts.observation.without(layouts.policy), algorithm.critic_design, builder)
