@@ -11,7 +11,7 @@ from upswing.networks.critics import CriticDesign
 from upswing.networks.encoder import Encoder
 from upswing.networks.focus import carry_over, focus, reward_unit, unfocus
 
-ONES = np.ones(50, np.float32)
+ONES, VALID = np.ones(50, np.float32), np.ones((50, 1), bool)
 
 
 def observations(centre, spread):
@@ -21,7 +21,7 @@ def observations(centre, spread):
 
 def fitted_agent(design):
     agent = make_agent(BOX, design, normalise_observations=True)
-    return agent.with_encoders(jax.jit(Encoder.observe)(agent.policy.encoder, observations(0, 10), ONES), None)
+    return agent.with_encoders(jax.jit(Encoder.observe)(agent.policy.encoder, observations(0, 10), VALID), None)
 
 
 @jax.jit
@@ -57,7 +57,7 @@ def test_the_unit_of_reward_follows_the_last_rollout(size, expected):
 @pytest.mark.parametrize("shared_trunk", [False, True])
 def test_a_moving_normaliser_leaves_the_set_point_where_it_was(shared_trunk):
     agent, steady = fitted_agent(CriticDesign(True, 2, shared_trunk)), observations(8, 1)
-    moved = jax.jit(Encoder.observe)(agent.policy.encoder, steady, ONES)
+    moved = jax.jit(Encoder.observe)(agent.policy.encoder, steady, VALID)
     expected = np.array(outputs(agent, observations(8, 0)))
     carried = jax.jit(carry_over)(agent, moved, steady, ONES)
     assert_allclose(outputs(carried, observations(8, 0)), expected, atol=1e-5)

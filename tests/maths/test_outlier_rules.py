@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from upswing.core.spaces import Layout
-from upswing.maths.outliers import RewardLimit
+from upswing.maths.reward_limit import RewardLimit, cut_rewards
 from upswing.networks.encoder import Encoder
 
 ROWS, ROLLOUTS = 256, 12
@@ -21,7 +21,7 @@ observe, encode, observe_rewards = jax.jit(Encoder.observe), jax.jit(Encoder.__c
 def fitted(readings):
     encoder = Encoder.create(Layout.of(Box(-np.inf, np.inf, readings.shape[1:]), "observation"), normalise=True)
     for rollout in np.float32(readings).reshape(-1, ROWS, *readings.shape[1:]):
-        encoder = observe(encoder, {"observation": rollout}, np.ones(ROWS, "f"))
+        encoder = observe(encoder, {"observation": rollout}, np.ones((ROWS, 1), bool))
     return encoder
 
 
@@ -42,7 +42,10 @@ def plant(seed=0):
 
 
 def test_ordinary_and_sparse_readings_all_count():
-    assert_allclose(deviation(plant()), plant().std(axis=0), rtol=1e-4)
+    counted = plant()
+    # The tariff's first change is one event, and is believed when the next rollout bears it out.
+    counted[700:768, 1] = counted[0, 1]
+    assert_allclose(deviation(plant()), counted.std(axis=0), rtol=1e-4)
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -55,18 +58,28 @@ def test_one_absurd_reading_leaves_every_deviation_as_it_was(step, field, expone
     assert np.isfinite(encode(encoder, {"observation": np.float32(readings[:ROWS])})).all()
 
 
-@pytest.mark.parametrize("rows", [slice(5, None, 100), slice(300, 308)], ids=["again and again", "stuck"])
-def test_an_error_code_never_counts(rows):
+@pytest.mark.parametrize("field", [0, 1])
+@pytest.mark.parametrize(
+    "rows", [slice(5, None, 30), slice(20, 60), slice(1100, 1500)], ids=["again and again", "stuck at first", "stuck"]
+)
+def test_an_error_code_does_not_count(rows, field):
     readings = plant()
-    readings[rows, 0] = -999
-    assert deviation(readings)[0] == pytest.approx(2, rel=0.1)
+    readings[rows, field] = -999
+    assert 0.9 < deviation(readings)[field] / plant()[:, field].std() < 1.25
+
+
+def test_a_real_change_of_scale_counts_once_it_persists():
+    readings = np.random.default_rng(0).normal(size=(ROWS * ROLLOUTS, 4))
+    readings[:ROWS] *= 1e-17
+    # The second rollout is held back, and the third brings the count to 512.
+    assert_allclose(deviation(readings), np.sqrt(10 / 12), rtol=0.05)
 
 
 def test_an_event_that_is_alone_in_its_rollout_counts_from_its_second_time():
     readings = np.zeros((ROWS * ROLLOUTS, 4))
-    readings[[10, 1000, 2000], 0] = 3
+    readings[[10, 1000], 0] = 3
     assert deviation(readings[:768])[0] == 0
-    assert deviation(readings)[0] == pytest.approx(3 * np.sqrt(2 / len(readings)), rel=1e-3)
+    assert deviation(readings)[0] == pytest.approx(3 * np.sqrt(1 / len(readings)), rel=1e-3)
 
 
 def test_spikes_that_recur_in_many_sizes_count_and_stay_apart():
@@ -93,21 +106,31 @@ def test_an_absurd_pixel_leaves_a_float_images_range_as_it_was():
     assert_allclose([seen.low[0], seen.high[0]], [0, 1], atol=0.01)
 
 
-def limits(*rollouts):
-    """The limit after each rollout of 8 lanes, whose rewards are 0 but for the first of each list."""
+def usual_sizes(*rollouts, steps=64):
+    """The usual size of a reward after each rollout of 8 lanes, whose first steps pay every lane the listed rewards."""
     states = [RewardLimit.around(0)]
     for rewards in rollouts:
-        reward = np.zeros((16, 8), "f")
-        reward[0, : len(rewards)] = rewards
-        states.append(observe_rewards(states[-1], reward, np.ones((16, 8), bool)))
+        reward = np.zeros((steps, 8), "f")
+        reward[: len(rewards)] = np.float32(rewards)[:, None]
+        states.append(observe_rewards(states[-1], reward, np.ones(reward.shape, bool)))
     return states[1:]
 
 
-def test_a_rare_reward_counts_in_full_from_its_fifth_time():
-    assert [state.limit for state in limits([0.5] * 8, *[[-100]] * 5)] == [2, 2, 2, 2, 2, 400]
+def test_a_rare_reward_is_usual_from_its_fourth_time_however_many_lanes_share_it():
+    assert [state.usual for state in usual_sizes([0.5] * 8, *[[-100]] * 4)] == [0.5, 0.5, 0.5, 0.5, 100]
+
+
+def test_one_long_blow_up_is_not_a_recurrence():
+    rollouts = [[1] * 16] * 5 + [[-1e6] * 16] * 8 + [[1] * 16] * 8
+    assert {float(state.usual) for state in usual_sizes(*rollouts, steps=16)} == {1}
 
 
 def test_a_first_reward_after_zeros_counts_in_full_until_it_proves_absurd():
-    _, first, second = limits([], [1e6], [1])
-    assert (first.limit, second.limit) == (4e6, 4)
-    assert (first.correction_since(limits([])[0]), second.correction_since(first)) == (1, pytest.approx(4e-6))
+    nothing, first, second = usual_sizes([], [1e6], [1])
+    assert (first.usual, second.usual) == (1e6, 1)
+    assert (first.correction_since(nothing), second.correction_since(first)) == (1, pytest.approx(4e-6))
+
+
+def test_a_goal_counts_in_full_at_once_unless_it_is_absurd():
+    rewards, terminated = np.float32([100, 100, -100, 1e6, 0.3]), np.array([True, False, True, True, False])
+    assert_allclose(cut_rewards(rewards, terminated, np.float32(0.1), 4), [100, 0.4, -0.4, 0.4, 0.3], rtol=1e-6)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray, ScalarLike
 
 from upswing.core.rollout import Rollout
+from upswing.maths.reward_limit import cut_rewards
 
 
 class ReplayBuffer(NamedTuple):
@@ -57,7 +58,7 @@ class ReplayBuffer(NamedTuple):
         time = (self.next - age + jnp.arange(-steps, 0)[:, None]) % self.filled
         lane = jax.random.randint(lane_key, (count,), 0, self.rows.reward.shape[1])
         drawn = jax.tree.map(lambda array: array.at[time, lane].get(mode="promise_in_bounds"), self.rows)
-        reward = drawn.reward if usual_reward is None else jnp.clip(drawn.reward, -usual_reward, usual_reward)
+        reward = drawn.reward if usual_reward is None else cut_rewards(drawn.reward, drawn.terminated, usual_reward, 1)
         return drawn._replace(reward=reward / reward_scale + _bonus(drawn, bonus_weight), reward_scale=reward_scale)
 
 

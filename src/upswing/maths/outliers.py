@@ -1,4 +1,4 @@
-"""Telling an absurd reading or reward from a real one, so that it cannot set the scale of all the others."""
+"""Telling an absurd reading from a real one, so that it cannot set the scale of all the others."""
 
 from typing import NamedTuple
 
@@ -8,58 +8,93 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Scalar
 
 Features = Float[Array, " d"]
+Readings = Float[Array, "n d"]
 
 # Differences of two such numbers are still finite in float32.
 LARGEST = 1e37
 # A reading is an outlier this many widths outside its usual range. For a normal feature that is about 20 deviations.
 _OUTLIER_WIDTHS = 5.0
-# Spikes within this factor of each other are alike. None is believed beyond this many widths.
+# Outliers within this factor of each other are alike. No spike is believed beyond this many widths.
 _ALIKE, _FARTHEST_SPIKE = 5.0, 200.0
-# A rollout's usual range leaves out this share of its readings at each end, and in a small rollout this many.
-_TRIMMED_SHARE, _TRIMMED_COUNT = 0.02, 8
-# A size of reward is believed once it has come this often, in separate windows of this many steps.
-RECURRENCES, _WINDOW = 5, 16
-_HEADROOM = 4.0
-# Its square must fit in float32.
-_LARGEST_LONE_REWARD = 1e15
+# Outliers are the feature's new range once there are this many among about this many of the latest readings.
+_PERSISTENT, _REMEMBERED = 500, 10_000
+# A feature that has never varied is a rare signal if it has events at this many steps of one rollout.
+_EVENTS = 3
 
 
 class UsualRange(NamedTuple):
-    """Where each feature's readings mostly lie, and the width by which a distance from there is judged."""
+    """Where each feature's readings mostly lie."""
 
     low: Features
     high: Features
-    width: Features
 
-    def distance(self, values: Float[Array, "n d"]) -> Float[Array, "n d"]:
-        return jnp.maximum(jnp.maximum(self.low - values, values - self.high), 0)
+    @classmethod
+    def of(cls, values: Readings, valid: Bool[Array, " n"]) -> "UsualRange":
+        """From the quartiles, and as wide as two deviations each way of a normal feature."""
+        ordered = jnp.sort(jnp.where(valid[:, None], values, LARGEST), axis=0)
+        lower, middle, upper = (ordered[quarter * valid.sum() // 4] * valid.any() for quarter in (1, 2, 3))
+        return cls(middle - 1.5 * (upper - lower), middle + 1.5 * (upper - lower))
 
-    def worst_outlier(self, values: Float[Array, "n d"], valid: Bool[Array, " n"]) -> Features:
-        """The signed distance of each feature's farthest outlier, or 0 if it has none."""
-        above = jnp.where(valid[:, None], values - self.high, 0).max(axis=0)
-        below = jnp.where(valid[:, None], self.low - values, 0).max(axis=0)
-        farthest = jnp.where(above >= below, above, -below)
-        return jnp.where(jnp.maximum(above, below) > _OUTLIER_WIDTHS * self.width, farthest, 0)
+    @property
+    def width(self) -> Features:
+        return self.high - self.low
 
-    def believed(self, outlier: Features, earlier: Features) -> Features:
-        """How far out a feature's readings are real, given its outlier in this rollout and its last one before.
+    def excess(self, values: Readings) -> Readings:
+        """How far each outlier lies above the range, or minus how far below. It is 0 for any other value."""
+        excess = values - jnp.clip(values, self.low, self.high)
+        return jnp.where(jnp.abs(excess) > _OUTLIER_WIDTHS * self.width, excess, 0)
 
-        Real spikes recur at one order of size, and differ. A sensor's error code is the same each time.
-        """
-        alike = (jnp.abs(outlier) <= _ALIKE * jnp.abs(earlier)) & (jnp.abs(earlier) <= _ALIKE * jnp.abs(outlier))
-        spikes = (jnp.abs(outlier - earlier) > self.width) & (jnp.abs(outlier) < _FARTHEST_SPIKE * self.width)
-        # A feature that has never varied has no other signal to protect.
-        return jnp.where(alike & (spikes | (self.width == 0)), jnp.abs(outlier), 0)
-
-    def without_outliers(self, values: Float[Array, "n d"], believed: Features | float = 0) -> Float[Array, "n d"]:
-        """The values, with each outlier that is farther out than `believed` moved to the range's nearer end."""
-        outlying = self.distance(values) > jnp.maximum(_OUTLIER_WIDTHS * self.width, believed)
-        return jnp.where(outlying, jnp.clip(values, self.low, self.high), values)
-
-    def absurdity(self, values: Float[Array, "n d"]) -> Float[Array, "n d"]:
-        """Each value's distance in widths. A feature that has never varied is judged by its size, if it has one."""
+    def absurdity(self, values: Readings) -> Readings:
+        """An outlier's distance in widths. A feature that has never varied is judged by its size, if it has one."""
         unit = jnp.where(self.width > 0, self.width, jnp.abs(self.high))
-        return jnp.where(unit > 0, self.distance(values) / unit, 0)
+        return jnp.where(unit > 0, jnp.abs(self.excess(values)) / unit, 0)
+
+    def without_outliers(self, values: Readings, believed: Features | float = 0) -> Readings:
+        """The values, with each outlier that is farther out than `believed` moved to the range's nearer end."""
+        return jnp.where(jnp.abs(self.excess(values)) > believed, jnp.clip(values, self.low, self.high), values)
+
+
+class OutlierHistory(NamedTuple):
+    """What is remembered of each feature's outliers, to decide whether the next ones are real."""
+
+    latest: Features
+    """The excess of the farthest one in the latest rollout that had any."""
+    doubted: Features
+    """How many there have been lately that were not believed."""
+
+    @classmethod
+    def empty(cls, size: int) -> "OutlierHistory":
+        return cls(np.zeros(size, np.float32), np.zeros(size, np.float32))  # type: ignore[arg-type]
+
+    def judge(
+        self, usual: UsualRange, values: Float[Array, "time lane d"], valid: Bool[Array, "time lane"]
+    ) -> tuple["OutlierHistory", Features]:
+        """The history after a rollout, and how far out that rollout's readings are believed.
+
+        Outliers are real if they persist, if they are a still feature's events, or if they are spikes. Spikes recur at
+        one order of size and differ, where a sensor's error code is the same each time.
+        """
+        excess = jnp.where(valid[..., None], usual.excess(values), 0)
+        is_outlier, has_never_varied = excess != 0, usual.width == 0
+        # A stuck reading counts once, so that it cannot outvote the real ones.
+        is_new = is_outlier & jnp.concatenate([jnp.ones_like(is_outlier[:1]), values[1:] != values[:-1]])
+        log_sizes = jnp.log(jnp.where(is_new, jnp.abs(excess), 1))
+        typical = jnp.exp(log_sizes.sum(axis=(0, 1)) / jnp.maximum(is_new.sum(axis=(0, 1)), 1))
+
+        above, below = excess.max(axis=(0, 1)), excess.min(axis=(0, 1))
+        farthest = jnp.where(above >= -below, above, below)
+        size, earlier = jnp.abs(farthest), jnp.abs(self.latest)
+        unit = jnp.where(has_never_varied, jnp.where(usual.high == 0, jnp.inf, jnp.abs(usual.high)), usual.width)
+        are_events = has_never_varied & (is_new.any(axis=1).sum(axis=0) >= _EVENTS) & (typical < _FARTHEST_SPIKE * unit)
+        are_spikes = (size <= _ALIKE * earlier) & (earlier <= _ALIKE * size) & (size < _FARTHEST_SPIKE * unit)
+        are_spikes &= has_never_varied | (jnp.abs(farthest - self.latest) > usual.width)
+        believed = jnp.maximum(jnp.where(are_events, _ALIKE * typical, 0), jnp.where(are_spikes, size, 0))
+
+        doubted = self.doubted * jnp.exp(-valid.sum().astype(jnp.float32) / _REMEMBERED)
+        doubted += (jnp.abs(excess) > believed).sum(axis=(0, 1))
+        persists = doubted > _PERSISTENT
+        history = OutlierHistory(jnp.where(size > 0, farthest, self.latest), jnp.where(persists, 0, doubted))
+        return history, jnp.where(persists, jnp.maximum(believed, _ALIKE * typical), believed)
 
 
 def compress(values: Array, low: float, high: float, slope: Scalar) -> Array:
@@ -71,53 +106,3 @@ def compress(values: Array, low: float, high: float, slope: Scalar) -> Array:
     inside = jnp.clip(values, low, high)
     excess = jnp.clip(values - inside, -LARGEST, LARGEST)
     return inside + slope * jnp.sign(excess) * 4 * high * (1 - jax.lax.rsqrt(jnp.sqrt(1 + jnp.abs(excess) / high)))
-
-
-def trimmed_range(values: Float[Array, "n d"], valid: Bool[Array, " n"]) -> tuple[Features, Features]:
-    """Each feature's least and greatest value, leaving out a few at each end.
-
-    How many follows from how often the feature changes, so that a rare signal keeps most of its events.
-    """
-    most = min(max(_TRIMMED_COUNT, int(_TRIMMED_SHARE * len(values))), len(values) - 1)
-    changes = jnp.sum((values[1:] != values[:-1]) & valid[1:, None], axis=0)
-    trimmed = jnp.minimum(changes // 8, jnp.maximum(_TRIMMED_COUNT, (_TRIMMED_SHARE * changes).astype(jnp.int32)))
-    trimmed = jnp.minimum(jnp.maximum(trimmed, 1), jnp.clip((valid.sum() - 1) // 2, 0, most))
-    signed = jnp.where(valid, jnp.concatenate([-values.T, values.T]), -jnp.inf)
-    ends = jnp.take_along_axis(jax.lax.top_k(signed, most + 1)[0], jnp.tile(trimmed, 2)[:, None], axis=1)
-    low, high = jnp.where(valid.any(), ends, 0).reshape(2, -1)
-    return -low, high
-
-
-class RewardLimit(NamedTuple):
-    """The size at which rewards are cut: a few times the largest size that has recurred.
-
-    So a glitch is cut, while a rare prize or crash counts in full from its fifth time, and as the largest reward of all
-    until then. While fewer than five windows have had any reward, the smallest of them stands for the usual size.
-    """
-
-    largest: Float[Array, " recurrences"]
-    """The largest size in each of the windows that had the largest ones, in falling order."""
-
-    @classmethod
-    def around(cls, size: float) -> "RewardLimit":
-        """The limit for rewards that are known to reach `size`, which is 0 if nothing is known."""
-        return cls(np.full(RECURRENCES, size, np.float32))  # type: ignore[arg-type]
-
-    def observe(self, reward: Float[Array, "time lane"], valid: Bool[Array, "time lane"]) -> "RewardLimit":
-        sizes = jnp.pad(jnp.where(valid, jnp.abs(reward), 0), [(0, -len(reward) % _WINDOW), (0, 0)])
-        by_window = sizes.reshape(-1, _WINDOW, sizes.shape[1]).max(axis=1).ravel()
-        return RewardLimit(jax.lax.top_k(jnp.concatenate([self.largest, by_window]), RECURRENCES)[0])
-
-    @property
-    def usual(self) -> Scalar:
-        smallest = jnp.min(jnp.where(self.largest > 0, self.largest, jnp.inf))
-        return jnp.minimum(smallest, jnp.where(self.largest[-1] > 0, jnp.inf, _LARGEST_LONE_REWARD))
-
-    @property
-    def limit(self) -> Scalar:
-        return _HEADROOM * self.usual
-
-    def correction_since(self, earlier: "RewardLimit") -> Scalar:
-        """Under 1 if a first reward, which had nothing to be compared with, has now turned out to be an outlier."""
-        believed = jnp.minimum(earlier.largest[0], earlier.limit)
-        return jnp.where(believed > self.limit, self.limit / believed, 1)

@@ -5,12 +5,13 @@ import functools
 from collections.abc import Sequence
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Scalar
+from jaxtyping import Array, Bool, Float, Int, Scalar
 
 from upswing.core.spaces import Arrays, Layout, Leaf
-from upswing.maths.outliers import LARGEST, UsualRange, compress, trimmed_range
+from upswing.maths.outliers import LARGEST, OutlierHistory, UsualRange, compress
 from upswing.maths.statistics import Moments
 from upswing.networks.vision import Eye, Picture, Range
 
@@ -55,8 +56,7 @@ class Encoder(eqx.Module):
     """What `centred` subtracts from each leaf that has more digits than float32. It is 0 unless an offset is large."""
     tail: Scalar
     """The slope just beyond ±10. It is 1, or 0 in a policy that was trained with its features clipped there."""
-    last_outlier: Float[Array, " d"]
-    """How far outside its usual range each feature's latest outlier was, or 0."""
+    outliers: OutlierHistory
     layout: Layout = eqx.field(static=True)
     normalise: bool = eqx.field(static=True)
     frames: int = eqx.field(static=True)
@@ -70,8 +70,8 @@ class Encoder(eqx.Module):
         moments = Moments.empty(frames * sum(leaf.size for leaf in flat if not leaf.discrete))
         ranges = tuple(Range.empty(picture.channels) for picture in pictures)
         origins = {leaf.name: np.zeros(leaf.shape, np.float32) for leaf in flat if leaf.working_dtype == np.float64}
-        tail, last_outlier = np.ones((), np.float32), np.zeros_like(moments.mean)
-        return cls(moments, ranges, origins, tail, last_outlier, layout, normalise, frames, convolve)  # type: ignore[arg-type]
+        tail, outliers = np.ones((), np.float32), OutlierHistory.empty(moments.mean.size)
+        return cls(moments, ranges, origins, tail, outliers, layout, normalise, frames, convolve)  # type: ignore[arg-type]
 
     @property
     def flat(self) -> tuple[Leaf, ...]:
@@ -131,8 +131,9 @@ class Encoder(eqx.Module):
     def look(self, eyes: Sequence[Eye], images: Images) -> list[Array]:
         return [eye(x) for eye, x in zip(eyes, self.scaled(images), strict=True)]
 
-    def observe(self, observation: Arrays, weight: Float[Array, " n"]) -> "Encoder":
-        """This encoder with the observations added to its statistics."""
+    def observe(self, observation: Arrays, valid: Bool[Array, "time lane"]) -> "Encoder":
+        """This encoder with a rollout's observations added to its statistics."""
+        weight = valid.ravel().astype(jnp.float32)
         ranges = tuple(
             own.merge(picture.arrange(observation[picture.name]), weight)
             for own, picture in zip(self.ranges, self.pictures, strict=True)
@@ -142,20 +143,15 @@ class Encoder(eqx.Module):
             return observed
         boxes = self.boxes(observation)
         usual = self.usual_range(boxes, weight)
-        outlier = usual.worst_outlier(boxes, weight > 0)
-        moments = self.moments.merge(usual.without_outliers(boxes, usual.believed(outlier, self.last_outlier)), weight)
-        last_outlier = jnp.where(outlier == 0, self.last_outlier, outlier)
-        return dataclasses.replace(observed, moments=moments, last_outlier=last_outlier)
+        outliers, believed = self.outliers.judge(usual, boxes.reshape(*valid.shape, -1), valid)
+        moments = self.moments.merge(usual.without_outliers(boxes, believed), weight)
+        return dataclasses.replace(observed, moments=moments, outliers=outliers)
 
     def usual_range(self, boxes: Float[Array, "n d"], weight: Float[Array, " n"]) -> UsualRange:
-        """The range of most of these readings, together with two deviations around the mean of earlier ones."""
-        seen, mean, deviation = self.moments.seen, self.moments.mean, jnp.sqrt(self.moments.variance)
-        low, high = trimmed_range(boxes, weight > 0)
-        # A lone event in a feature that is otherwise still is judged by the root of the earlier events' summed squares.
-        events = jnp.where(high > low, 0, deviation * jnp.sqrt(seen) / 2)
-        low = jnp.where(seen > 0, jnp.minimum(low, mean - 2 * deviation), low)
-        high = jnp.where(seen > 0, jnp.maximum(high, mean + 2 * deviation), high)
-        return UsualRange(low, high, jnp.maximum(high - low, events))
+        """Two deviations around the mean so far. A first rollout is judged by its own quartiles."""
+        mean, deviation = self.moments.mean, jnp.sqrt(self.moments.variance)
+        so_far = UsualRange(mean - 2 * deviation, mean + 2 * deviation)
+        return jax.lax.cond(self.moments.seen > 0, lambda: so_far, lambda: UsualRange.of(boxes, weight > 0))
 
     def boxes(self, observation: Arrays) -> Float[Array, "n d"]:
         """The Box features, before they are standardised."""

@@ -147,8 +147,8 @@ def require_resolution(actions: Layout) -> None:
         for low, high in zip(leaf.low, leaf.high, strict=True) if leaf.dtype == "float64" else ():
             if 0 < high - low < _NARROWEST * max(abs(low), abs(high)):
                 raise EnvError(
-                    f"The action '{leaf.name}' runs from {low!r} to {high!r}, which is too narrow for 32-bit numbers to "
-                    "follow. Move the range to zero, and apply the offset inside the env."
+                    f"The action '{leaf.name}' runs from {low!r} to {high!r}, which is too narrow for 32-bit numbers "
+                    "to follow. Move the range to zero, and apply the offset inside the env."
                 )
 
 

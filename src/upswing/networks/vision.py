@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Scalar
 
 from upswing.core.spaces import Leaf
 from upswing.maths.kernels import convolve, normalised_relu
-from upswing.maths.outliers import LARGEST, UsualRange, compress, trimmed_range
+from upswing.maths.outliers import LARGEST, UsualRange, compress
 from upswing.networks.layers import Builder, Dense
 
 _LEAST_SIDE, _LEAST_GREY_SIDE = 5, 16
@@ -97,10 +97,11 @@ class Range(NamedTuple):
         return Range(seen, jnp.where(seen, low, 0), jnp.where(seen, high, 0))
 
     def usual_range(self, extremes: Float[Array, "n two_channels"], weight: Float[Array, " n"]) -> UsualRange:
-        low, high = (ends.reshape(2, -1) for ends in trimmed_range(extremes, weight > 0))
-        low = jnp.tile(jnp.where(self.seen > 0, jnp.minimum(low[0], self.low), low[0]), 2)
-        high = jnp.tile(jnp.where(self.seen > 0, jnp.maximum(high[1], self.high), high[1]), 2)
-        return UsualRange(low, high, high - low)
+        """The range so far, together with that of a median image."""
+        low, high = jnp.nan_to_num(jnp.nanmedian(jnp.where(weight[:, None] > 0, extremes, jnp.nan), 0)).reshape(2, -1)
+        low = jnp.where(self.seen > 0, jnp.minimum(low, self.low), low)
+        high = jnp.where(self.seen > 0, jnp.maximum(high, self.high), high)
+        return UsualRange(jnp.tile(low, 2), jnp.tile(high, 2))
 
     def scale(self, images: Array, tail: Scalar | None) -> Array:
         """From the range onto [0, 1]. A value that is far outside it is compressed or, with no `tail`, clipped."""

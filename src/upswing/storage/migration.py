@@ -1,5 +1,6 @@
 """Bringing the arrays of a policy or a checkpoint from format version 1 to the present one."""
 
+import re
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,7 +10,7 @@ from upswing.storage.tensors import Tensors, fill_arrays, name_arrays
 Tree = TypeVar("Tree")
 
 # With these at 0 an encoder subtracts no origin and clips at ±10, as it did in version 1.
-_ENCODER_ARRAYS = (".origins.", ".tail", ".last_outlier")
+_ZERO_IF_ABSENT = re.compile(r"\.(encoder|privileged)\.(origins\.|tail$|outliers\.)|\.reward_limit\.open_window$")
 _REWARD_LIMIT = "reward_limit.largest"
 
 
@@ -27,7 +28,7 @@ def _from_version_1(tensors: Tensors, wanted: Tensors) -> Tensors:
             # Host envs' readings were kept as float32.
             if (tensors[name].dtype, like.dtype) == (np.float32, np.float64):
                 migrated[name] = tensors[name].astype(np.float64)
-        elif any(f"{owner}{part}" in name for owner in (".encoder", ".privileged") for part in _ENCODER_ARRAYS):
+        elif _ZERO_IF_ABSENT.search(name):
             migrated[name] = np.zeros_like(like)
         elif (variance := name.replace(_REWARD_LIMIT, "rewards.moments.variance")) in tensors:
             migrated[name] = np.full_like(like, np.sqrt(tensors[variance][0]))

@@ -9,11 +9,12 @@ from jaxtyping import Array, Float, Scalar
 
 from upswing.core.rollout import Rollout
 from upswing.core.spaces import Arrays
+from upswing.maths.reward_limit import cut_rewards
 from upswing.networks.encoder import Encoder
 from upswing.networks.vision import Range, channel_extremes
 
-# In widths of a reading's usual range, and in limits of the reward. Heavy tails are common, and are worth no warning.
-_ABSURD_READING, _ABSURD_REWARD = 20.0, 2.5
+# In widths of a reading's usual range, and in usual sizes of the reward. Heavy tails are worth no warning.
+_ABSURD_READING, _ABSURD_REWARD = 20.0, 10.0
 # After a warning, a field needs a value this many times as far out for another.
 _ESCALATION = 10.0
 
@@ -27,11 +28,15 @@ class Field(NamedTuple):
     remedy: str
 
 
-def find_candidates(encoders: list[Encoder], rollout: Rollout, reward_limit: Scalar) -> Candidates:
+def find_candidates(encoders: list[Encoder], rollout: Rollout, usual_reward: Scalar | None) -> Candidates:
     """In the order of `fields_of`. The encoders are as they were before the rollout."""
     weight = rollout.valid.ravel().astype(jnp.float32)
     rewards = rollout.reward.reshape(-1, 1)
-    found = [_worst(rewards, jnp.abs(rewards) / (_ABSURD_REWARD * reward_limit), weight)]
+    absurdity = jnp.zeros_like(rewards)
+    if usual_reward is not None:
+        is_cut = cut_rewards(rewards, rollout.terminated.reshape(-1, 1), usual_reward, _ABSURD_REWARD) != rewards
+        absurdity = jnp.where(is_cut, jnp.abs(rewards) / (_ABSURD_REWARD * usual_reward), 0)
+    found = [_worst(rewards, absurdity, weight)]
     for encoder in encoders:
         pairs = zip(_readings(encoder, rollout.final_observation), _readings(encoder, rollout.observation), strict=True)
         for (statistics, after), (_, before) in pairs:
@@ -43,7 +48,7 @@ def find_candidates(encoders: list[Encoder], rollout: Rollout, reward_limit: Sca
 
 def fields_of(encoders: list[Encoder]) -> list[Field]:
     fields = [Field("the reward", 0, "Until such rewards recur, it is cut to a few times the usual largest")]
-    remedy = "It is left out of the normaliser's statistics"
+    remedy = "Unless such readings keep coming, the normaliser leaves them out"
     for encoder in encoders:
         leaves = [leaf for leaf in encoder.flat if not leaf.discrete]
         origins = [np.ravel(encoder.origins.get(leaf.name, np.zeros(leaf.size))).tolist() for leaf in leaves]

@@ -14,7 +14,7 @@ from upswing.core.errors import DivergenceError, UpswingError, describe_exceptio
 from upswing.core.programs import Program, as_key
 from upswing.core.rollout import Rollout
 from upswing.envs.layouts import Layouts
-from upswing.maths.outliers import RewardLimit
+from upswing.maths.reward_limit import HEADROOM, RewardLimit, cut_rewards
 from upswing.networks.agent import Agent
 from upswing.networks.encoder import Encoder
 from upswing.networks.focus import carry_over, focus, reward_unit, scale_values, silence_new_inputs, unfocus
@@ -68,10 +68,10 @@ def learn(
         rollout = rollout._replace(reward=jnp.sign(rollout.reward))
     assert state.reward_limit
     reward_limit = state.reward_limit.observe(rollout.reward, rollout.valid)
-    limit = reward_limit.limit if algorithm.scale_rewards else jnp.float32(jnp.inf)
-    candidates = find_candidates(_normalising(agent), rollout, limit)
+    candidates = find_candidates(_normalising(agent), rollout, reward_limit.usual if algorithm.scale_rewards else None)
     if algorithm.scale_rewards:
-        rollout = rollout._replace(reward=jnp.clip(rollout.reward, -limit, limit), usual_reward=reward_limit.usual)
+        reward = cut_rewards(rollout.reward, rollout.terminated, reward_limit.usual, HEADROOM)
+        rollout = rollout._replace(reward=reward, usual_reward=reward_limit.usual)
         rewards = rewards.rescaled(reward_limit.correction_since(state.reward_limit))
         rewards, local_scale = rewards.observe(rollout.reward, rollout.done, rollout.valid, algorithm.gamma)
         # A bonus keeps its own size, so the values that were learned from it cannot change their unit.
@@ -83,7 +83,7 @@ def learn(
     scale = jnp.float32(metrics.get("reward_scale", 1))
     rollout = rollout._replace(reward=rollout.reward / scale, reward_scale=scale)
     weight = rollout.valid.reshape(-1).astype(jnp.float32)
-    observed = [encoder and encoder.observe(rollout.observation, weight) for encoder in agent.encoders]
+    observed = [encoder and encoder.observe(rollout.observation, rollout.valid) for encoder in agent.encoders]
     # The normaliser stays as it was in the rollout. But the first had seen nothing, and a policy whose output layer is
     # still zero would have acted the same under any other.
     unfitted = ~jnp.any(agent.policy.actor.output.weight)
