@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 
 from upswing.core import references
-from upswing.core.user_files import is_installed
+from upswing.core.imports import is_installed
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(...))
 # A space fills these in when it is first printed or sampled.

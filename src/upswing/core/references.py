@@ -1,5 +1,6 @@
 """The user's code by name: `package.module:Name` and `file.py:Name`."""
 
+import contextlib
 import hashlib
 import importlib
 import importlib.util
@@ -11,8 +12,9 @@ from typing import Any
 import cloudpickle
 
 from upswing.core.errors import SettingError, describe_exception, nearest
+from upswing.core.imports import watching_imports
 from upswing.core.pinned_files import Loader, exists, source_of
-from upswing.core.user_files import prefer_neighbours, with_neighbours
+from upswing.core.user_files import code_behind, is_the_users, prefer_neighbours, with_neighbours
 
 _FILE_MODULE_PREFIX = "_upswing_file_"
 _UNNAMED_PREFIX = "<python object "
@@ -52,15 +54,23 @@ def load(value: Any) -> Any:
     return found
 
 
+def load_users_files(names: list[str]) -> None:
+    """Loading them shows what they really import. One that fails is reported where it is needed."""
+    for name in filter(is_the_users, names):
+        with contextlib.suppress(SettingError):
+            import_location(name.rpartition(":")[0])
+
+
 def import_location(location: str) -> ModuleType:
     path = Path(location).expanduser().resolve() if location.endswith(".py") else None
     if path and not exists(path):
         raise SettingError(f"There is no file {path}.")
     try:
-        if not path:
-            return importlib.import_module(location)
-        prefer_neighbours(path)
-        return _import_file(path)
+        with watching_imports():
+            if not path:
+                return importlib.import_module(location)
+            prefer_neighbours(path)
+            return _import_file(path)
     except Exception as error:
         raise SettingError(f"Importing {location} failed with {describe_exception(error)}") from error
 
@@ -89,14 +99,17 @@ def short_name(value: Any) -> str:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Import a file once per version of it and of its neighbours, which it can import as with `python file.py`."""
+    """Import a file once per version of it and of what it imports. It finds its neighbours as with `python file.py`."""
     sources = {file: source_of(file) for file in with_neighbours(path)}
     if path in _imported:
         earlier, module = _imported[path]
-        if earlier == sources:
+        changed = {file for file, source in earlier.items() if not exists(file) or source_of(file) != source}
+        if not changed and sources.keys() <= earlier.keys():
             return module
-        if any(sources.get(file) != source for file, source in earlier.items() if file != path):
-            _forget_modules({str(file) for file in earlier})
+        if changed - {path}:
+            # The modules beside a changed one may hold its old values. Other packages stay, as others may use them.
+            folders = {path.parent, *(file.parent for file in changed)}
+            _forget_modules({file for file in earlier if any(map(file.is_relative_to, folders))})
     name = _FILE_MODULE_PREFIX + hashlib.sha256(bytes(path)).hexdigest()[:16]
     spec = importlib.util.spec_from_file_location(name, path, loader=Loader(name, str(path)))
     assert spec and spec.loader
@@ -104,11 +117,14 @@ def _import_file(path: Path) -> ModuleType:
     spec.loader.exec_module(module)
     # No other process can import this name, so a worker must be sent the code itself.
     cloudpickle.register_pickle_by_value(module)
-    _imported[path] = sources, module
+    elsewhere = {file: source_of(file) for code in code_behind([f"{path}:"]) for file in code.files}
+    _imported[path] = elsewhere | sources, module
     return module
 
 
-def _forget_modules(files: set[str]) -> None:
+def _forget_modules(files: set[Path]) -> None:
+    names = tuple(file.name for file in files)
     for name, module in list(sys.modules.items()):
-        if name != "__main__" and getattr(module, "__dict__", {}).get("__file__") in files:
+        place = str(getattr(module, "__dict__", {}).get("__file__"))
+        if name != "__main__" and place.endswith(names) and (Path(place) in files or Path(place).resolve() in files):
             del sys.modules[name]

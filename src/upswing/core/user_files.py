@@ -1,18 +1,18 @@
 """Which of the user's files a run depends on."""
 
-import ast
 import contextlib
 import functools
 import importlib.util
 import inspect
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import cloudpickle
 
+from upswing.core.imports import held_by, is_installed, read_imports, seen_importing
 from upswing.core.pinned_files import exists, source_of
 
 
@@ -22,16 +22,27 @@ class Code(NamedTuple):
     files: tuple[Path, ...]
 
 
-def code_behind(references: list[str]) -> list[Code]:
-    """The files that the references name, and all that those import, but for installed packages."""
-    found: dict[Path, set[Path]] = {}
-    locations = [reference.rpartition(":")[0] for reference in references]
-    for location in locations:
-        root, first = _locate(location)
-        for file in _with_imports(root, first):
-            found.setdefault(root, set()).add(file)
-            locations += sorted(_imported(root, file, source_of(file))[1] - set(locations))
-    return [Code(root, tuple(sorted(files))) for root, files in found.items()]
+def code_behind(references: list[str], words: Iterable[str] = ()) -> list[Code]:
+    """The files that the references name, and all that those import, but for installed packages.
+
+    More is found once they are loaded, which may extend `sys.path`. `words` may complete a name that a file computes.
+    """
+
+    @functools.cache
+    def imports_of(file: Path) -> set[str]:
+        imports = read_imports(source_of(file))
+        return imports.possible(words) | seen_importing(file) | (held_by(file) if imports.prefixes else set())
+
+    return _follow(references, imports_of)
+
+
+def stated_code_behind(references: list[str]) -> list[Code]:
+    """By import statements alone, as in the digests that upswing 0.1 stored."""
+    return _follow(references, lambda file: read_imports(source_of(file)).stated)
+
+
+def is_the_users(reference: str) -> bool:
+    return bool(_locate(reference.rpartition(":")[0])[1])
 
 
 def modules_behind(value: Any) -> list[str]:
@@ -52,7 +63,7 @@ def modules_behind(value: Any) -> list[str]:
 
 def with_neighbours(file: Path) -> list[Path]:
     """A file, and those in its folder that it imports."""
-    return _with_imports(file.parent, [file])
+    return _with_imports(file.parent, [file], lambda one: read_imports(source_of(one)).possible())
 
 
 def prefer_neighbours(file: Path) -> None:
@@ -74,8 +85,15 @@ def prefer_neighbours(file: Path) -> None:
                 del sys.modules[name]
 
 
-def is_installed(place: str) -> bool:
-    return bool({"site-packages", "dist-packages"} & set(Path(place).parts))
+def _follow(references: list[str], imports_of: Callable[[Path], Iterable[str]]) -> list[Code]:
+    found: dict[Path, set[Path]] = {}
+    locations = [reference.rpartition(":")[0] for reference in references]
+    for location in locations:
+        root, first = _locate(location)
+        for file in _with_imports(root, first, imports_of):
+            found.setdefault(root, set()).add(file)
+            locations += sorted(_imported(root, file, imports_of(file))[1] - set(locations))
+    return [Code(root, tuple(sorted(files))) for root, files in found.items()]
 
 
 def _locate(location: str) -> tuple[Path, list[Path]]:
@@ -95,29 +113,25 @@ def _locate(location: str) -> tuple[Path, list[Path]]:
     return root, list(_files_of(root, location.split(".")))
 
 
-def _with_imports(root: Path, files: list[Path]) -> list[Path]:
+def _with_imports(root: Path, files: list[Path], imports_of: Callable[[Path], Iterable[str]]) -> list[Path]:
     for file in files:
-        files += [found for found in _imported(root, file, source_of(file))[0] if found not in files]
+        files += [found for found in _imported(root, file, imports_of(file))[0] if found not in files]
     return files
 
 
-@functools.cache
-def _imported(root: Path, file: Path, source: bytes) -> tuple[set[Path], set[str]]:
-    """Files under `root`, and the names of modules elsewhere. From the source, so an import in a function counts."""
+def _imported(root: Path, file: Path, names: Iterable[str]) -> tuple[set[Path], set[str]]:
+    """Of the modules that `file` imports, the files under `root`, and the names of those elsewhere."""
     near: set[Path] = set()
     far: set[str] = set()
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # Importing the file reports this, if it is ever imported.
-        return near, far
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            level, module = (node.level, node.module) if isinstance(node, ast.ImportFrom) else (0, None)
-            for alias in node.names:
-                parts = [*(module.split(".") if module else ()), *alias.name.split(".")]
-                near.update(found := list(_files_of(file.parents[level - 1] if level else root, parts)))
-                if not (found or level):
-                    far.add(".".join(parts))
+    for name in names:
+        if Path(name).is_absolute():
+            far.add(name)
+            continue
+        level = len(name) - len(name.lstrip("."))
+        if level <= len(file.parents):
+            near.update(found := list(_files_of(file.parents[level - 1] if level else root, name[level:].split("."))))
+            if not (found or level):
+                far.add(name)
     return near, far
 
 

@@ -13,7 +13,7 @@ import cloudpickle
 from upswing.core import references
 from upswing.core.errors import SettingError
 from upswing.core.fingerprint import Fingerprint
-from upswing.core.user_files import Code, code_behind, modules_behind
+from upswing.core.user_files import Code, modules_behind, stated_code_behind
 from upswing.envs.registry import find_spec
 from upswing.settings.run import PATH_SETTINGS, RANDOM_OPPONENT, without_incidentals
 from upswing.storage import run_folder
@@ -22,7 +22,7 @@ from upswing.storage.policy_file import policy_path
 from upswing.storage.study_folder import in_present_terms
 from upswing.training.config import Config
 from upswing.training.registration import Registration
-from upswing.training.user_code import named_code
+from upswing.training.user_code import code_of, named_code
 
 _MOST_BYTES = 200 * 10**6
 
@@ -46,21 +46,27 @@ class Recipe:
 
     @functools.cached_property
     def code(self) -> list[Code]:
+        return code_of(self.config, self._modules_of_objects)
+
+    @functools.cached_property
+    def _modules_of_objects(self) -> list[str]:
         try:
-            imported = [f"{module}:" for module in modules_behind(self.config.unnamed())]
+            return [f"{module}:" for module in modules_behind(self.config.unnamed())]
         except Exception as error:
             raise SettingError(
                 f"The env or a setting cannot be sent to a worker: {error}. Put it in a file."
             ) from error
-        return code_behind(named_code(self.config) + imported)
 
     @functools.cached_property
     def files(self) -> tuple[Path, ...]:
+        return self._files_with(self.code)
+
+    def _files_with(self, found: list[Code]) -> tuple[Path, ...]:
         start = self.config.run.warm_start
         warm = filter(Path.is_file, (policy_path(start), Path(start, run_folder.CHECKPOINT))) if start else ()
         opponent = self.config.env_settings.opponent
         rival = () if opponent is None or opponent == RANDOM_OPPONENT else (policy_path(opponent),)
-        return (*(file for code in self.code for file in code.files), *self.listed, *warm, *rival)
+        return (*(file for code in found for file in code.files), *self.listed, *warm, *rival)
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
@@ -92,9 +98,10 @@ class Recipe:
         return sorted(name for name in names if earlier.get(name) != self.identity.get(name))
 
     def _code_in_0_1(self) -> str | None:
-        """The digest that upswing 0.1 stored, which also covered a part of each Python object."""
+        """The digest that upswing 0.1 stored, which followed only import statements and covered part of each object."""
         objects = b"".join(map(_describe, self.config.placeholders().values()))
-        return hashlib.sha256(self.file_digests + objects).hexdigest()[:16] if self.files or objects else None
+        files = self._files_with(stated_code_behind(named_code(self.config) + self._modules_of_objects))
+        return hashlib.sha256(_digests(files) + objects).hexdigest()[:16] if files or objects else None
 
     def prepare(self, folder: Path, seed: int) -> None:
         """With its config on the disk, starting a run is resuming it."""

@@ -10,7 +10,7 @@ from upswing.core import references
 from upswing.core.errors import SettingError
 from upswing.core.fingerprint import Fingerprint
 from upswing.core.pinned_files import pinned, source_of
-from upswing.core.user_files import code_behind
+from upswing.core.user_files import Code, code_behind
 from upswing.envs.registry import find_spec
 from upswing.settings.run import CODE_SETTINGS, ENV_SETTINGS
 from upswing.storage import run_folder
@@ -31,6 +31,17 @@ def named_code(config: Config) -> list[str]:
     return named
 
 
+def code_of(config: Config, more: list[str]) -> list[Code]:
+    """The files behind the settings and `more` references, which are loaded to find them all."""
+    references.load_users_files(named := named_code(config))
+    return code_behind(named + more, _words(config))
+
+
+def _words(config: Config) -> list[str]:
+    """An env may import the module that one of its arguments names."""
+    return [value for value in config.env_settings.env_kwargs.values() if isinstance(value, str)]
+
+
 @dataclass(frozen=True)
 class UserCode:
     files: dict[str, str]
@@ -45,7 +56,10 @@ class UserCode:
         for value in config.unnamed().values():
             unnamed += value.code if isinstance(value, Registration) else [value]
         objects = Fingerprint(unnamed, state=False)
-        found = code_behind([*named_code(config), *sorted(objects.named)])
+        # What can be found without loading is pinned first, so that it is loaded as it is recorded.
+        known = code_behind([*named_code(config), *sorted(objects.named)], _words(config))
+        resources.enter_context(pinned(file for code in known for file in code.files))
+        found = code_of(config, sorted(objects.named))
         resources.enter_context(pinned(file for code in found for file in code.files))
         files: dict[str, str] = {}
         for root, file in ((code.root, file) for code in found for file in code.files):
