@@ -1,8 +1,10 @@
+import contextlib
 import json
 import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -178,3 +180,10 @@ import upswing.extend
 print(state() == before)
 """
     assert python(code, check=True).stdout == "True\n"
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="It needs a device that is always full.")
+def test_a_full_disk_under_the_output_is_one_message(command):
+    with Path("/dev/full").open("w") as full, contextlib.redirect_stdout(full):
+        code, _, err = command("--version")
+    assert (code, err) == (1, "upswing: Cannot write to /dev/full: No space left on device.\n")

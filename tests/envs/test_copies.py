@@ -144,6 +144,7 @@ def test_an_env_that_can_exist_once_trains_and_is_evaluated_with_one_copy(tmp_pa
     assert np.isfinite(run.metrics["eval_return"][1::2]).all()
     assert learns_the_same(run, upswing.train(Listener, steps=72, **TINY | ALONE | settings))
     assert upswing.evaluate(tmp_path, episodes=3).lengths == [5] * 3
+    assert upswing.check(Listener, 50, num_envs=1, **settings).ok and not upswing.check(Listener, 50, **settings).ok
 
 
 @pytest.mark.parametrize("saves", [True, False])

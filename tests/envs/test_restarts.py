@@ -85,3 +85,9 @@ def test_every_agent_of_a_broken_env_drops_its_episode():
     pool = make_copies(source, 1)
     step = pool.step(random_step(source.form, pool.reset([0]), 1, np.random.default_rng(0)))
     assert (step.dropped.tolist(), step.groups["runner"].dropped.tolist()) == ([True], [True, True])
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_a_simulator_that_raises_is_told_of_restarts(lanes):
+    with pytest.raises(EnvError, match=r"the solver gave up.*--env-restarts"):
+        upswing.train(Faulty, steps=48, env_kwargs={"fault": "raise", "at": 12}, **TINY | {"num_envs": lanes})

@@ -16,6 +16,7 @@ from upswing.storage.checkpoint import Checkpoint
 from upswing.storage.config_file import read_config
 from upswing.storage.metrics import read_metrics
 from upswing.storage.tensors import write_tensors
+from upswing.training.seed_result import SeedResult
 
 
 def train_seeds(env="Pendulum-v1", rollouts=2, **settings):
@@ -99,3 +100,25 @@ def test_workers_get_an_id_that_the_script_registered_and_the_code_of_the_launch
     assert read_config(result.folder / "config.toml")["env"] == "Mine-v0"
     with pytest.raises(upswing.UpswingError, match=r"exam\.py changed"):
         upswing.resume_seeds(tmp_path / "out", 48)
+
+
+def test_a_seed_that_found_its_port_taken_runs_again_alone(tmp_path, monkeypatch, caplog):
+    class OnePort:
+        """A pool in which only the first of the runs under way can make its env."""
+
+        def __init__(self, slots, note):
+            self.slots, self.results = 2, []
+
+        def submit(self, folder, changes):
+            taken = SeedResult(folder, error="Making Port failed with OSError: Address already in use.")
+            self.results.append(taken if self.results else SeedResult(folder, 1.0))
+
+        def collect(self):
+            return self.results.pop()
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr("upswing.training.seeds.RunPool", OnePort)
+    assert [result.score for result in train_seeds(seeds=3, out=tmp_path, vmap=False)] == [1, 1, 1]
+    assert "side by side" in caplog.text and "copy_index" in caplog.text

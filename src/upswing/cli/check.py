@@ -9,6 +9,9 @@ from upswing.cli.flags import Parser
 def declare(parser: Parser) -> None:
     parser.add_argument("env", metavar="ENV", help="A Gymnasium id, package.module:Name or file.py:Name.")
     parser.add_argument("--steps", metavar="N", help="Random steps to take, for at most 10 s. (default: 5000)")
+    parser.add_argument(
+        "--num-envs", metavar="N", help="Copies to try side by side; 1 if only one can exist. (default: 2)"
+    )
     parser.add_env_settings("env_kwargs", "max_episode_steps", "observation_keys", "action_masks")
     parser.add_env_settings("sharing", "central_critic", "self_play")
 

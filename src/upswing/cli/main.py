@@ -20,7 +20,10 @@ def run(words: list[str]) -> int:
     with forgiving_streams():
         try:
             with stop_signals():
-                return _dispatch(words)
+                code = _dispatch(words)
+                # A full disk may show only now.
+                sys.stdout.flush()
+                return code
         except UpswingError as error:
             if os.environ.get("UPSWING_TRACEBACK"):
                 raise

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from upswing.core.errors import StorageError
+
 # A closed pipe (EINVAL on Windows), a terminal that hung up, and a closed descriptor. A full disk is still an error.
 _READER_IS_GONE = (errno.EPIPE, errno.EINVAL, errno.EIO, errno.EBADF)
 _PLAIN = str.maketrans({"−": "-", "–": "-", "±": "+/-", "×": "x", "λ": "lambda", "…": "..."})
@@ -64,8 +66,8 @@ def _dropping(stream: TextIO) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in _READER_IS_GONE:
-            raise
         # Python flushes the stream again at exit, and worker processes inherit its descriptor.
         with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
             os.dup2(nowhere.fileno(), stream.fileno())
+        if error.errno not in _READER_IS_GONE:
+            raise StorageError(f"Cannot write to {getattr(stream, 'name', 'the output')}: {error.strerror}.") from error

@@ -134,7 +134,7 @@ def inspect_env(source: Source, steps: int, seconds: float, replayed: int = 0) -
     return report
 
 
-def check_source(source: Source, steps: int, seconds: float) -> CheckReport:
+def check_source(source: Source, steps: int, seconds: float, num_envs: int | None = None) -> CheckReport:
     """The quick checks, and those that need many steps."""
     try:
         require_raw(source, trained_through=False)
@@ -153,8 +153,8 @@ def check_source(source: Source, steps: int, seconds: float) -> CheckReport:
         )
     if source.kind in ("host", "agents"):
         _check_saving(source, report)
-    if source.kind == "vector" or (source.maker and source.kind != "compiled"):
-        _check_copies(source, report)
+    if source.kind == "vector" or (source.maker and source.kind != "compiled" and num_envs != 1):
+        _check_copies(source, report, num_envs or 2)
     return report
 
 
@@ -213,13 +213,13 @@ def _walk(
     return trace, durations
 
 
-def _check_copies(source: Source, report: CheckReport) -> None:
+def _check_copies(source: Source, report: CheckReport, copies: int) -> None:
     source.step_seconds = 1 / (report.steps_per_second or np.inf)
     try:
         # In one process copies can share a variable, and in several they can race for a file.
         for in_parallel in (False, True) if source.step_seconds > _SLOW_STEP_SECONDS else (False,):
             source.has_spare_cores = in_parallel
-            open_pool(source, 2, _REPLAYED_STEPS, lambda message: report.add("warning", message)).close()
+            open_pool(source, copies, _REPLAYED_STEPS, lambda message: report.add("warning", message)).close()
     except EnvError as error:
         report.add("error", str(error))
 

@@ -106,7 +106,7 @@ def make_copies(source: Source, lanes: int) -> SplitPool:
 def around(source: Source, pool: Any) -> SplitPool:
     """A pool of envs that are already made, and so cannot be made again."""
     share = LocalShare(slice(0, pool.lanes), lambda: pool, source.name, source.settings.worker_timeout)
-    return SplitPool(source.name, source.form, [share], Restarts(0))
+    return SplitPool(source.name, source.form, [share], Restarts(0, source.restarts.possible))
 
 
 def _choose_workers(source: Source, lanes: int) -> tuple[int, bool]:

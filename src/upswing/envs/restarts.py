@@ -2,14 +2,22 @@
 
 from upswing.envs.contract import Fault
 
+AT_THE_START = "at the start"
+
 
 class Restarts:
-    def __init__(self, allowed: int) -> None:
+    def __init__(self, allowed: int, possible: bool) -> None:
+        """`possible` says whether the env is of a kind that can be made again."""
+        self.possible = possible
         self.allowed, self.count = allowed, 0
         self._lines: list[str] = []
 
     def spend(self, fault: Fault, env: str, when: str) -> None:
         """Count a restart for this fault, or raise it."""
+        # An env that fails at the start has a bug, which no restart would mend.
+        if fault.broke and self.possible and not self.allowed and when != AT_THE_START:
+            advice = "If it only fails now and then, allow restarts with --env-restarts N (env_restarts=N in Python)."
+            raise Fault(f"{fault.problem.rstrip('.')}. {advice}", fault.lane, broke=True) from fault.__cause__
         if not (fault.broke and self.allowed):
             raise fault
         if self.count == self.allowed:

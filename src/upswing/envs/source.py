@@ -69,7 +69,8 @@ class Source:
 
     @functools.cached_property
     def restarts(self) -> Restarts:
-        return Restarts(self.settings.env_restarts if self.maker and self.kind in ("host", "agents") else 0)
+        possible = self.maker is not None and self.kind in ("host", "agents")
+        return Restarts(self.settings.env_restarts if possible else 0, possible)
 
     @functools.cached_property
     def roster(self) -> Roster:

@@ -11,7 +11,7 @@ from upswing.core.spaces import Arrays
 from upswing.envs.agents_pool import dropped_step
 from upswing.envs.contract import Fault
 from upswing.envs.info import InfoTotals
-from upswing.envs.restarts import Restarts
+from upswing.envs.restarts import AT_THE_START, Restarts
 from upswing.envs.shares import Share, WorkerShare
 
 
@@ -27,7 +27,7 @@ class SplitPool:
         self.lanes = shares[-1].lanes.stop
         processes = len(shares) if isinstance(shares[-1], WorkerShare) else 1
         self.arrangement = Arrangement(parallel=processes > 1, crowded=self.lanes > processes)
-        self.when = "at the start"
+        self.when = AT_THE_START
         """What the pool is being used for, for the record of a restart."""
         self._seed = 0
         try:

@@ -67,11 +67,15 @@ def evaluate(
         return scorer.score(policy, episodes, stream_key(seed, Stream.SCORE), sample)
 
 
-def check(env: Any, steps: int = 5000, **env_settings: Any) -> CheckReport:
-    """Step `env` at random for `steps` steps or ten seconds, and say what is wrong with it and how fast it is."""
+def check(env: Any, steps: int = 5000, *, num_envs: int | None = None, **env_settings: Any) -> CheckReport:
+    """Step `env` at random for `steps` steps or ten seconds, and say what is wrong with it and how fast it is.
+
+    `num_envs` copies are then tried side by side: 2 unless given, and with 1 no second copy is ever made.
+    """
+    num_envs = None if num_envs is None else as_setting("num_envs", num_envs, "eval_episodes")
     steps, settings = as_setting("steps", steps, "steps"), _env_settings({"backend": "gymnasium", **env_settings})
     with contextlib.closing(open_source(env, settings)) as source:
-        return check_source(source, steps, _CHECK_SECONDS)
+        return check_source(source, steps, _CHECK_SECONDS, num_envs)
 
 
 def as_setting(name: str, value: Any, like: str) -> Any:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ from upswing.training.train import PathLike, given
 from upswing.training.user_code import UserCode
 
 _SEEDS = Setting("seeds", int, False, 1, "", {"at_least": 1, "at_most": 10_000})
+# One copy was made before the seeds began, so these errors point to something that only one can hold.
+_CLASH = re.compile(r"Making .+ failed with|Address already in use")
 
 
 def train_seeds(
@@ -133,6 +136,14 @@ def _run_in_processes(folders: list[Path], changes: dict[str, Any], show: Show) 
         for folder in folders:
             pool.submit(folder, changes)
         results = [pool.collect() for _ in folders]
+        clashed = [x for x in results if _CLASH.search(x.error or "")] if min(pool.slots, len(folders)) > 1 else []
+        for result in clashed:
+            logging.getLogger("upswing").warning(
+                f"Seed {result.seed}: {result.error} Seeds run side by side, so this one is tried again alone. To give "
+                "each copy of the env its own port or file, add an argument named copy_index to its constructor."
+            )
+            pool.submit(result.folder, changes)
+            results[results.index(result)] = pool.collect()
     for result in results:
         if result.error:
             run_folder.record_failure(result.folder, result.error)
