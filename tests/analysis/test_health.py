@@ -122,3 +122,24 @@ def test_a_large_gap_is_explained_and_a_healthy_one_is_not_reported(training, sc
 def test_one_absurd_reward_in_the_score_is_no_gap():
     metrics = HEALTHY | {"episode_return": PLATEAU, "episode_length": np.full(40, 30)}
     assert find_gap(metrics, np.r_[-1e6, NOISE[:19] - 11], None, {"num_envs": 8}) is None
+
+
+@pytest.mark.parametrize(
+    ("training", "score", "sampled", "deviation", "is_gap"),
+    [
+        ([-1900, -3065], -70, -75, 35, True),
+        ([-3000], -70, -75, 35, True),
+        ([-70, -65], -3000, -3000, 35, True),
+        ([22], 200, 50, 15, False),
+        ([22, 30, 45], 500, 110, 40, False),
+        ([0.01], 0.5, 0.2, 0.3, False),
+        ([22, 24], 9, 25, 10, False),
+        ([-70, -1e6], -65, -68, 35, False),
+    ],
+)
+def test_a_short_run_has_a_gap_only_beyond_what_its_updates_explain(training, score, sampled, deviation, is_gap):
+    ones = np.ones(len(training))
+    metrics = {"step": 2048 * ones.cumsum(), "episodes": 60 * ones, "episode_length": 30 * ones}
+    metrics["episode_return"] = np.array(training, float)
+    gap = find_gap(metrics, score + NOISE[:20] / 100, lambda: sampled + deviation * NOISE[20:30], {"num_envs": 8})
+    assert bool(gap) == is_gap

@@ -10,6 +10,7 @@ from small_runs import same_arrays
 import upswing
 from upswing.cli.results import print_run
 from upswing.storage.metrics import MetricsTable
+from upswing.storage.policy_file import read_origin
 from upswing.training.config import resolve_config
 from upswing.training.delivery import Shortlist, clearly_better
 
@@ -101,6 +102,29 @@ def test_an_interrupted_run_keeps_its_latest_policy_and_names_the_best(tmp_path,
     assert upswing.resume(tmp_path, env=Misleading, progress=False).delivery.which == "earlier"
 
 
+def test_an_interruption_leaves_a_delivered_policy_in_place(tmp_path, caplog):
+    def interrupt(update):
+        raise KeyboardInterrupt
+
+    run, env = misled_run(out=tmp_path)
+    for updates in (1, 2):
+        with pytest.raises(KeyboardInterrupt):
+            upswing.resume(tmp_path, 2 * END, env=env, callback=interrupt, progress=False)
+        summary = json.loads((tmp_path / "summary.json").read_text())
+        assert (summary["delivered"]["policy"], summary["delivered"]["step"]) == ("earlier", run.delivery.step)
+        assert same_arrays(upswing.load_policy(tmp_path), run.policy)
+        assert read_origin(tmp_path / "last.safetensors")["step"] == summary["steps"] == END + updates * UPDATE
+        # As after a kill.
+        (tmp_path / "summary.json").unlink()
+    assert f"still the policy that was delivered, from step {run.delivery.step}" in caplog.text
+
+    with pytest.raises(KeyboardInterrupt):
+        upswing.train(Lever, out=tmp_path, overwrite=True, callback=interrupt, **SETTINGS)
+    with pytest.raises(KeyboardInterrupt):
+        upswing.resume(tmp_path, callback=interrupt, progress=False)
+    assert read_origin(tmp_path / "policy.safetensors")["step"] == 2 * UPDATE
+
+
 def test_no_episode_is_spent_when_nothing_casts_doubt():
     scored = Lever()
     run = upswing.train(Lever, eval_env=scored, **SETTINGS | {"steps": TURN})
@@ -154,6 +178,28 @@ def test_several_agents_are_compared_only_where_that_means_something(settings, e
     assert shortlist.choose(last, 200).which == which
 
 
+def test_an_absurd_reward_in_an_evaluation_hides_no_better_policy():
+    def play(level, episodes=10, stream=None):
+        returns = [level + 1e6 * (level == -90 and index == 0) for index in range(episodes)]
+        return upswing.Evaluation(returns, [1] * episodes, 0)
+
+    config = resolve_config({"env": "Game-v0"})
+    shortlist = Shortlist(SimpleNamespace(config=config, evaluates=True, evaluate=play, play=play), MetricsTable())
+    assert [shortlist.evaluate(level, step) for step, level in enumerate((-90, -9, -60))] == [99_910, -9, -60]
+    assert shortlist.choose(-60, 2).policy == -9
+
+
+@pytest.mark.parametrize("updates", [2, 8])
+def test_an_env_that_gets_harder_with_use_is_reported_in_a_short_run_too(updates):
+    class Tiring(Lever):
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, reward - 100 * (self.steps > 2), *rest
+
+    run = upswing.train(Tiring, steps=updates * UPDATE, **TINY | {"eval_episodes": 10, "score_episodes": 20})
+    assert "far above the training return" in run.gap.message and abs(run.gap.sampled_return) < 1
+
+
 def test_the_paired_test_is_the_trimmed_t_test():
     rng = np.random.default_rng(0)
     common, noise = 100 * rng.normal(size=20), rng.normal(size=20)
@@ -164,7 +210,8 @@ def test_the_paired_test_is_the_trimmed_t_test():
     assert not clearly_better(common + 1, common, margin=2)
     spike = 1e6 * (np.arange(20) == 3)
     assert not clearly_better(common + spike, common, 0)
-    assert clearly_better(noise - 8, noise - 60 + spike, 0)
+    # The trimmed episode may be a real crash of the rival's, however large.
+    assert not clearly_better(noise - 80 - spike / 500, noise - 100, 0)
     # Four better as a rule does not make up for missing the goal once in twenty.
     assert not clearly_better(np.where(spike, -10, 97), np.full(20, 93), 0)
 

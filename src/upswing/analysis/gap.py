@@ -12,6 +12,8 @@ from upswing.analysis.returns import recent_level, typical_change, winsorised, w
 # As a share of the larger return in size. Exploration costs reward, so a score is expected to be the higher one.
 _LARGE_IF_LOWER, _LARGE_IF_HIGHER = 0.3, 0.5
 _STANDARD_ERRORS = 4
+# One update moves the return by less than this many standard deviations of an episode's.
+_DEVIATIONS_PER_UPDATE, _LEAST_EPISODES = 4, 5
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ def find_gap(
     ended = metrics["episodes"] > 0
     curve, counts = without_spikes(metrics["episode_return"][ended]), metrics["episodes"][ended]
     if not (level := recent_level(curve, counts, min(SMOOTHED_EPISODES, max(int(counts.sum()) // 4, 1)))):
-        return None
+        return _early_gap(metrics, returns, play_sampled, settings)
     recent, before = curve[-level.rows :], curve[-2 * level.rows : -level.rows]
     noise, span = typical_change(curve[-4 * level.rows :]) / np.sqrt(level.rows), np.ptp(curve)
 
@@ -48,26 +50,63 @@ def find_gap(
     ceiling = level.typical + 3 * rise if _is_current(metrics, settings["num_envs"]) else np.inf
     lower = exceeds(returns, level.typical, -1)
     if not (lower or (np.isfinite(ceiling) and exceeds(returns, ceiling, 1))):
-        return None
+        return None if len(before) else _early_gap(metrics, returns, play_sampled, settings)
     sampled = play_sampled()
     if not (lower or exceeds(sampled, ceiling, 1)):
         return None
+    score, drawn = float(np.mean(returns)), float(winsorised(np.array(sampled)).mean())
+    needs_sampling = lower and drawn > (score + level.typical) / 2 and exceeds(returns, drawn, -1)
+    return _explained(score, level.typical, drawn, lower, needs_sampling, settings)
+
+
+def _early_gap(
+    metrics: dict[str, np.ndarray],
+    returns: list[float],
+    play_sampled: Callable[[], list[float]],
+    settings: dict[str, Any],
+) -> Gap | None:
+    """For a curve too short to show its pace. Sampled episodes must be further from it than learning could explain."""
+    rows = np.flatnonzero(metrics["episodes"] > 0)
+    if not len(rows) or len(returns) < _LEAST_EPISODES or not _is_current(metrics, settings["num_envs"]):
+        return None
+    curve, steps, score = metrics["episode_return"][rows], metrics["step"], float(winsorised(np.array(returns)).mean())
+    lower = bool(score < curve[-1])
+
+    def is_far(value: float, allowance: float) -> bool:
+        """From each of the last two rows, so that one absurd reward makes no gap."""
+        distances = (curve[-2:] - value) * (1 if lower else -1)
+        large = _LARGE_IF_HIGHER * np.maximum(np.abs(curve[-2:]), abs(value))
+        return bool((distances > np.maximum(large, allowance)).all())
+
+    rise = 0 if lower else 3 * max(curve[-1] - curve[0], 0)
+    if not is_far(score, rise):
+        return None
+    sampled = winsorised(np.array(play_sampled()))
+    # The updates since the last episodes that ended were begun.
+    lag = (steps[-1] - steps[rows[-1]] + settings["num_envs"] * metrics["episode_length"][rows[-1]]) / steps[0]
+    allowance = rise + _DEVIATIONS_PER_UPDATE * np.ceil(lag) * sampled.std()
+    if len(sampled) < _LEAST_EPISODES or not is_far(sampled.mean(), allowance):
+        return None
+    return _explained(float(np.mean(returns)), float(curve[-1]), float(sampled.mean()), lower, False, settings)
+
+
+def _explained(
+    score: float, training: float, drawn: float, lower: bool, needs_sampling: bool, settings: dict[str, Any]
+) -> Gap:
     # This imports SciPy, which the start of a run should not wait for.
     from upswing.analysis.formatting import number
 
-    score, drawn = float(np.mean(returns)), float(winsorised(np.array(sampled)).mean())
-    needs_sampling = lower and drawn > (score + level.typical) / 2 and exceeds(returns, drawn, -1)
     message = f"The score, {number(score)}, is far {'below' if lower else 'above'} the training return, "
     if needs_sampling:
         message += (
-            f"{number(level.typical)}. With sampled actions the policy scores {number(drawn)}, so it relies on its "
+            f"{number(training)}. With sampled actions the policy scores {number(drawn)}, so it relies on its "
             "randomness. Evaluate and play it with --sample (sample=True in Python), or give it what it cannot see, "
             "through frame_stack or memory."
         )
     else:
         causes = "; ".join(_causes(lower, settings))
-        message += f"{number(level.typical)}, and sampled actions score {number(drawn)}. Likely causes: {causes}."
-    return Gap(level.typical, drawn, needs_sampling, message)
+        message += f"{number(training)}, and sampled actions score {number(drawn)}. Likely causes: {causes}."
+    return Gap(training, drawn, needs_sampling, message)
 
 
 def _is_current(metrics: dict[str, np.ndarray], num_envs: int) -> bool:

@@ -139,6 +139,12 @@ class Scorer:
             )
         return result
 
+    def renew(self) -> None:
+        """Play the next episodes on new copies, if there can be any."""
+        if self.source.maker and self.source.kind != "vector":
+            self.close()
+            self._pool = None
+
     def close(self) -> None:
         if self._pool and not self._borrow:
             self._pool.close()

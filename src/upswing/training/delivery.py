@@ -1,5 +1,6 @@
 """Which policy a run delivers: the last, unless an earlier one is clearly better."""
 
+import contextlib
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 
 from upswing.analysis.returns import believable_size, cautious_mean, recent_level, typical_change, winsorised
+from upswing.core.errors import StorageError
 from upswing.core.seeding import Stream
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
@@ -29,6 +31,7 @@ class Candidate(NamedTuple):
     policy: Policy | Team
     step: int
     mean_return: float
+    """One absurdly good episode counts in it only as a believable one."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class Shortlist:
         self._best_is_stale = False
         self.cautious_return = -math.inf
         """Of the latest evaluation."""
+        self.delivered: Delivery | None = None
+        """What the run delivered when it last came to an end. Only coming to another end replaces that."""
 
     @property
     def best(self) -> Candidate | None:
@@ -70,28 +75,36 @@ class Shortlist:
     def read_back(self, folder: Path, like: Policy | Team) -> None:
         for name, key in _RETURN_KEYS.items():
             if (folder / name).exists() and (origin := read_origin(folder / name)).get(key) is not None:
-                stored = load_policy(folder / name, network=self._engine.config.network.network)
-                policy = jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(stored))
-                self._candidates[name] = Candidate(policy, origin["step"], origin[key])
+                self._candidates[name] = Candidate(self._load(folder / name, like), origin["step"], origin[key])
+        # A policy file that is missing or damaged is nothing to keep.
+        with contextlib.suppress(StorageError):
+            if _has_delivered(folder):
+                file = folder / run_folder.POLICY
+                self.delivered = Delivery(self._load(file, like), read_origin(file)["step"])
         # The env, its arguments or its code may have changed since, so the best is evaluated again before it competes.
         self._best_is_stale = True
+
+    def _load(self, file: Path, like: Policy | Team) -> Policy | Team:
+        stored = load_policy(file, network=self._engine.config.network.network)
+        policy: Policy | Team = jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(stored))
+        return policy
 
     def forget_training_returns(self) -> None:
         self._candidates.pop(run_folder.PEAK, None)
 
     def evaluate(self, policy: Policy | Team, step: int) -> float:
-        """Evaluate a policy, and keep it if it is the best so far."""
+        """Evaluate a policy, and keep it if it is the best so far. Gives its plain mean return."""
         if self._best_is_stale and (best := self.best):
-            mean_return = self._engine.evaluate(best.policy).mean_return
+            mean_return = cautious_mean(np.array(self._engine.evaluate(best.policy).returns))
             self._candidates[run_folder.BEST] = best._replace(mean_return=mean_return)
         self._best_is_stale = False
         evaluation = self._engine.evaluate(policy)
-        self._latest = latest = Candidate(policy, step, evaluation.mean_return)
         self.cautious_return = cautious_mean(np.array(evaluation.returns))
+        self._latest = latest = Candidate(policy, step, self.cautious_return)
         # A tie goes to the later policy, which has had more training.
         if self.best is None or (latest.mean_return, step) >= (self.best.mean_return, self.best.step):
             self._candidates[run_folder.BEST] = latest
-        return latest.mean_return
+        return evaluation.mean_return
 
     def note_training(self, policy: Policy | Team, step: int) -> None:
         """`policy` collected the table's last row."""
@@ -157,11 +170,20 @@ class Shortlist:
         return Delivery(rival.policy, rival.step, "earlier", f"it scored {means}, on {episodes} episodes of their own")
 
 
+def _has_delivered(folder: Path) -> bool:
+    if not (folder / run_folder.POLICY).exists() or read_origin(folder / run_folder.POLICY).get("provisional"):
+        return False
+    # upswing 0.1 did not mark the policy of an interrupted run, so only its summary tells.
+    summary = run_folder.read_summary(folder) if (folder / run_folder.SUMMARY).exists() else None
+    return summary is None or "delivered" in summary or run_folder.has_ended(summary)
+
+
 def clearly_better(first: list[float], second: list[float], margin: float) -> bool:
     """Whether paired returns show `first` to be better, by an estimate of more than `margin`.
 
     This is the trimmed t-test (Tukey and McLaughlin 1963) at 2.5%, with the lowest and the highest difference trimmed.
-    A trimmed episode may be a real failure, so the mean must agree, with each difference cut to a believable size.
+    A trimmed episode may be a real failure, so the mean must agree: both as it is, and with each difference cut to a
+    believable size.
     """
     from scipy.special import stdtrit
 
@@ -169,5 +191,5 @@ def clearly_better(first: list[float], second: list[float], margin: float) -> bo
     count, gain = len(differences), differences[1:-1].mean()
     error = winsorised(differences).std(ddof=1) * math.sqrt(count) / (count - 2)
     believable = max(believable_size(np.asarray(returns)) for returns in (first, second))
-    agrees = differences.clip(-believable, believable).mean() > 0
+    agrees = differences.mean() > 0 and differences.clip(-believable, believable).mean() > 0
     return bool(agrees and gain > max(margin, stdtrit(count - 3, 0.975) * error))

@@ -194,6 +194,9 @@ class Engine:
         """Whole episodes on the evaluation's env. One stream always gives the same episodes."""
         return self._scorer.score(policy, episodes, stream_key(self.seed, stream), sample)
 
+    def renew_evaluation(self) -> None:
+        self._scorer.renew()
+
     def _check(self, source: Source) -> float:
         """Tracing checks a compiled env, and a host env is stepped a few times. Gives the time of a step."""
         if source.kind == "compiled":

@@ -1,6 +1,7 @@
 """The training loop: when to evaluate, save and stop."""
 
 import contextlib
+import dataclasses
 import logging
 import time
 from collections.abc import Callable
@@ -91,6 +92,10 @@ class Loop:
         self.state = self.state._replace(warnings=(*self.state.warnings, note))
         self.shortlist.forget_training_returns()
 
+    def warn(self, warning: str) -> None:
+        self.state = self.state._replace(warnings=(*self.state.warnings, warning))
+        _log.warning(f"{self.title}: {warning}")
+
     def run(self, callback: Callback | None, progress: bool | Show) -> Run:
         """Train to the end. `progress` says whether to show it, or is the function that does."""
         with stop_signals() as raise_pending:
@@ -135,7 +140,7 @@ class Loop:
         state, last = self.state, self._last()
         # Episodes can take long, or crash the process.
         if self.recorder:
-            self._save(self.recorder, last)
+            self._save(self.recorder)
         delivery = self.shortlist.choose(last.policy, last.step)
         evaluation = self.engine.score(delivery.policy)
         gap = self._find_gap(delivery, evaluation) if evaluation else None
@@ -143,7 +148,9 @@ class Loop:
             takes_over = self._take_over()
             if self.recorder:
                 if takes_over or delivery.policy is not last.policy:
-                    self._save(self.recorder, delivery)
+                    self._save_state(self.recorder)
+                self._save_policy(self.recorder, delivery)
+                self.shortlist.delivered = delivery
                 self.recorder.summary(state, outcome, delivery, evaluation, gap)
                 self._is_saved = True
         for remark in (on_constant_inputs(delivery.policy.constant_inputs()), gap and gap.message):
@@ -195,9 +202,18 @@ class Loop:
         note = f"Saved at step {self.state.step:,}."
         if not self._is_saved:
             self.recorder.metrics.rewrite()
-            self._save(self.recorder, self._last())
-            self.recorder.summary(self.state, outcome, self._last(), error=error)
-            if self.engine.evaluates and (rival := self.shortlist.doubt()):
+            self._save(self.recorder)
+            held = self.shortlist.delivered or self._last()
+            if held.step != self.state.step:
+                reason = "it was delivered when the run last came to an end, and no later one has been compared with it"
+                held = dataclasses.replace(held, which="earlier", reason=reason)
+            self.recorder.summary(self.state, outcome, held, error=error)
+            if held.which != "last":
+                note += (
+                    f" {run_folder.POLICY} is still the policy that was delivered, from step {held.step:,}, and "
+                    f"{run_folder.LAST} is the latest."
+                )
+            elif self.engine.evaluates and (rival := self.shortlist.doubt()):
                 note += f" {run_folder.BEST}, from step {rival.step:,}, evaluated better than the latest policy."
         return note
 
@@ -217,13 +233,22 @@ class Loop:
         self.folder = folder
         self._resources.callback(self.recorder.metrics.close)
 
-    def _save(self, recorder: Recorder, delivery: Delivery) -> None:
+    def _save(self, recorder: Recorder) -> None:
+        """Before the end, the latest policy stands in for a delivered one only if there is none."""
+        self._save_state(recorder)
+        if not self.shortlist.delivered:
+            self._save_policy(recorder, self._last(), provisional=True)
+
+    def _save_state(self, recorder: Recorder) -> None:
         recorder.checkpoint(self.state, self.shortlist)
         recorder.policy(run_folder.LAST, self.engine.policy(self.state), self.state.step)
-        for name in (run_folder.POLICY, *([] if self.shortlist.best else [run_folder.BEST])):
-            recorder.policy(name, delivery.policy, delivery.step)
         if self.state.snapshots:
             recorder.snapshots(self.state.snapshots)
+
+    def _save_policy(self, recorder: Recorder, delivery: Delivery, **marks: bool) -> None:
+        if not self.shortlist.best:
+            recorder.policy(run_folder.BEST, delivery.policy, delivery.step)
+        recorder.policy(run_folder.POLICY, delivery.policy, delivery.step, **marks)
 
     def _find_gap(self, delivery: Delivery, evaluation: Evaluation) -> Gap | None:
         # Self-play trains against other opponents than the score's, and a cut episode has only part of its return.
@@ -233,6 +258,8 @@ class Loop:
         so_far = {name: column[metrics["step"] <= delivery.step] for name, column in metrics.items()}
 
         def play_sampled() -> list[float]:
+            # Copies that have been played on may have changed as training's did.
+            self.engine.renew_evaluation()
             return self.engine.play(delivery.policy, episodes, Stream.SCORE, sample=True).returns
 
         return find_gap(so_far, evaluation.returns, play_sampled, self.config.stored())

@@ -62,8 +62,8 @@ class Recorder:
                 self.policy(name, candidate.policy, candidate.step, **{key: candidate.mean_return})
                 self._written[name] = candidate
 
-    def policy(self, name: str, policy: Policy | Team, step: int, **returns: float) -> None:
-        write_policy(self.folder / name, policy, {"env": self.env_name, "step": step, "eval_return": None, **returns})
+    def policy(self, name: str, policy: Policy | Team, step: int, **more: float) -> None:
+        write_policy(self.folder / name, policy, {"env": self.env_name, "step": step, "eval_return": None, **more})
 
     def snapshots(self, snapshots: Snapshots) -> None:
         for name, policy, step in zip(run_folder.SNAPSHOTS, snapshots.policies, snapshots.steps, strict=True):
