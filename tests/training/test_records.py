@@ -3,17 +3,21 @@
 import contextlib
 import json
 import shutil
+import sys
 
 import pytest
 from fake_envs import TINY, Counter, Faulty
 from small_runs import ROLLOUT, SMALL, same_arrays, stop_at, train_small
 
 import upswing
+from upswing.cli.results import print_seeds
+from upswing.core.pinned_files import source_of
 from upswing.storage import run_folder
 from upswing.storage.checkpoint import Checkpoint
-from upswing.storage.config_file import read_config
+from upswing.storage.config_file import read_config, write_config
 from upswing.storage.policy_file import read_origin
 from upswing.storage.tensors import write_tensors
+from upswing.training.seed_result import SeedResult
 from upswing.training.train import reopen
 
 SCORED = TINY | {"steps": 48, "eval_every": 24, "eval_episodes": 1, "score_episodes": 1}
@@ -182,3 +186,55 @@ def test_seeds_replace_seeds_only_once_they_have_updated(tmp_path):
         assert result.error is None and stored["learning_rate"] == 0
         assert same_arrays(upswing.load_policy(stored["warm_start"]), start)
     assert not list(tmp_path.rglob("next-config.toml"))
+
+
+def test_a_module_on_an_added_path_is_pinned_and_tracked(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (rates := tmp_path / "lib" / "added_rates.py").parent.mkdir()
+    rates.write_text("PAY = 1")
+    plant = tmp_path / "plant.py"
+    plant.write_text(f"import sys\nsys.path.insert(0, {str(rates.parent)!r})" + PLANT.format(name="added"))
+
+    def edit(update):
+        rates.write_text("PAY = 40")
+        assert source_of(rates) == b"PAY = 1"
+
+    assert upswing.train(f"{plant}:Plant", out=tmp_path / "a", callback=edit, **SCORED).score == 6
+    with pytest.raises(upswing.UpswingError, match=r"added_rates\.py changed"):
+        resume(tmp_path / "a")
+
+
+def test_only_like_seeds_are_averaged(tmp_path, capsys):
+    results = []
+    for seed, pay in enumerate((5, 5, 1)):
+        run = upswing.train(Counter, seed=seed, env_kwargs={"pay": pay}, out=tmp_path / f"seed-{seed}", **SCORED)
+        results.append(SeedResult(run.folder, run.score))
+    print_seeds(results)
+    out = capsys.readouterr().out
+    assert "differ in env_kwargs" in out and out.count("mean    ") == 1
+    assert "mean    30 (95% interval 30 to 30) over seeds 0, 1\n" in out
+    print_seeds(results[:2])
+    assert "over 2 seeds" in capsys.readouterr().out
+    with pytest.raises(upswing.UpswingError, match=r"holds several seeds.*Choose another folder\.$"):
+        upswing.train(Counter, out=tmp_path, overwrite=True, warm_start=tmp_path / "seed-1", **SCORED)
+
+
+def test_a_score_is_not_silently_replaced_by_one_from_another_env(tmp_path):
+    def as_released():
+        """Version 0.1 stored no eval_env."""
+        settings = read_config(tmp_path / "config.toml")
+        write_config(tmp_path / "config.toml", {name: settings[name] for name in settings if name != "eval_env"})
+        run_folder.write_summary(tmp_path, {k: v for k, v in summary_of(tmp_path).items() if k != "delivered"})
+        return contents(tmp_path)
+
+    upswing.train(Counter, eval_env=Counter(pay=10), out=tmp_path, **SCORED)
+    before = as_released()
+    for steps in (None, 72):
+        with pytest.raises(upswing.UpswingError, match=r"score of 60, but its policy scores 6 .*--eval-env"):
+            resume(tmp_path, steps)
+    assert contents(tmp_path) == before
+    run = resume(tmp_path, eval_env=Counter(pay=10))
+    assert (run.score, run.warnings) == (60, ())
+    as_released()
+    assert "had a score of 60, and scored 6" in resume(tmp_path, accept_code_change=True).warnings[0]
+    assert "is now scored on make_counter" in resume(tmp_path, eval_env="fake_envs:make_counter").warnings[1]

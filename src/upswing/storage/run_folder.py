@@ -38,6 +38,7 @@ FILES = (*RESULTS, *POLICIES, CHECKPOINT, ANIMATION, EVENTS, CODE, METRICS, NEXT
 
 INDEX, TUNING = "study.json", "tuning.json"
 """These mark a folder as a study's or a search's."""
+_MARKS = ((INDEX, "study"), (TUNING, "tune"))
 
 SUMMARY_VERSION = 1
 
@@ -64,16 +65,21 @@ def refuse_collection(folder: Path) -> None:
     """For a command that takes one run."""
     if seeds := seed_folders(folder):
         raise StorageError(f"{folder} holds several seeds, and is not one run. Name one, such as {seeds[0]}.")
-    refuse_study(folder)
-
-
-def refuse_study(folder: Path) -> None:
-    for mark, command in ((INDEX, "study"), (TUNING, "tune")):
+    for mark, command in _MARKS:
         if (folder / mark).exists():
             raise StorageError(
                 f"{folder} belongs to `upswing {command}`, and is not one run. Name a seed-N folder inside it or, to "
                 "continue it, run that command again."
             )
+
+
+def refuse_as_output(folder: Path, single: bool) -> None:
+    """For a new run, or new seeds unless `single`. Naming a folder inside this one would put a trained run at risk."""
+    if single and seed_folders(folder):
+        raise StorageError(f"{folder} holds several seeds, and one run cannot replace them. Choose another folder.")
+    for mark, command in _MARKS:
+        if (folder / mark).exists():
+            raise StorageError(f"{folder} belongs to `upswing {command}`, and is not one run. Choose another folder.")
 
 
 def resume_command(folder: Path) -> str:

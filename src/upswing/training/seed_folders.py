@@ -33,7 +33,7 @@ class SeedFolders:
     def prepare(self, config: Config, overwrite: bool) -> None:
         if self.parent.is_file():
             raise StorageError(f"{self.parent} is a file. Choose a folder for the seeds.")
-        run_folder.refuse_study(self.parent)
+        run_folder.refuse_as_output(self.parent, single=False)
         single = [self.parent] if run_folder.holds_run(self.parent) else []
         for folder in (*single, *self.seeds):
             refuse_occupied(folder, config, overwrite)

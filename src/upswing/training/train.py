@@ -17,6 +17,7 @@ from upswing.training.engines import open_engine
 from upswing.training.loop import Callback, Loop
 from upswing.training.run import Run
 from upswing.training.signals import stop_signals
+from upswing.training.stored_score import vouch_for_score
 from upswing.training.user_code import UserCode
 
 PathLike = str | os.PathLike[str]
@@ -104,13 +105,14 @@ def reopen(
     changed = describe_changes(file, engine.config, changes, goes_on)
     if changed := changed + [f"an edit to {name}" for name in code.edited_since(folder)]:
         loop.note_changes(changed)
+    vouch_for_score(loop, folder, may_differ=bool("eval_env" in changes or accepts_edits or changed))
     return loop
 
 
 def begin(config: Config, folder: Path | bool | None, overwrite: bool, resources: contextlib.ExitStack) -> Loop:
     """A new run, in `folder`, or in a fresh one under ./runs if that is True. A mistake is found before any write."""
     if isinstance(folder, Path):
-        run_folder.refuse_collection(folder)
+        run_folder.refuse_as_output(folder, single=True)
         refuse_occupied(folder, config, overwrite)
     code = UserCode.pin(config, resources)
     resources.enter_context(persistent_cache(config.run.compilation_cache))

@@ -1,0 +1,61 @@
+"""Seeing that a resumed run is scored on the env that gave its stored score, or says that it is not."""
+
+import contextlib
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from upswing.core import references
+from upswing.core.errors import SettingError, StorageError
+from upswing.core.seeding import Stream
+from upswing.storage import run_folder
+from upswing.storage.config_file import read_config
+from upswing.training.loop import Loop
+
+_ROUNDING, _MATERIAL = 1e-3, 0.01
+
+
+def vouch_for_score(loop: Loop, folder: Path, may_differ: bool) -> None:
+    """`may_differ` says that the user has named the env, or knows that it has changed."""
+    summary: dict[str, Any] = {}
+    with contextlib.suppress(StorageError):
+        summary = run_folder.read_summary(folder)
+    if summary.get("score") is None:
+        return
+    if "delivered" in summary:
+        _note_another_eval_env(loop, folder, summary["score"])
+    else:
+        _replay(loop, folder, summary["returns"], may_differ)
+
+
+def _note_another_eval_env(loop: Loop, folder: Path, score: float) -> None:
+    settings = read_config(folder / run_folder.CONFIG), loop.config.stored()
+    old, new = (references.short_name(one.get("eval_env", one["env"])) for one in settings)
+    if old != new:
+        loop.warn(f"The run scored {score:.6g} on {old} at step {loop.state.step:,}, and is now scored on {new}.")
+
+
+def _replay(loop: Loop, folder: Path, stored: list[float], may_differ: bool) -> None:
+    """upswing 0.1 did not record an eval_env, so only playing the score's episodes again can show that it had one."""
+    again = loop.engine.play(loop.engine.policy(loop.state), len(stored), Stream.SCORE).returns
+    old, new = float(np.mean(stored)), float(np.mean(again))
+    if math.isclose(old, new, rel_tol=_ROUNDING):
+        return
+    if not may_differ and _differ(stored, again):
+        raise SettingError(
+            f"The run in {folder} has a score of {old:.6g}, but its policy scores {new:.6g} on the training env. "
+            "upswing 0.1 did not record an eval_env: if the run had one, give it again with --eval-env (eval_env= in "
+            "Python). To have the score replaced, use --accept-code-change (accept_code_change=True)."
+        )
+    loop.warn(f"The policy of step {loop.state.step:,} had a score of {old:.6g}, and scored {new:.6g} on resuming.")
+
+
+def _differ(first: list[float], second: list[float]) -> bool:
+    """By a paired t-test that an unseeded env fails once in a thousand times."""
+    from scipy.special import stdtrit
+
+    differences, count = np.subtract(first, second), len(first)
+    noise = stdtrit(count - 1, 0.9995) * differences.std(ddof=1) / math.sqrt(count) if count > 1 else 0
+    return bool(abs(differences.mean()) > max(noise, _MATERIAL * abs(np.mean(first))))
