@@ -21,7 +21,7 @@ SETTINGS |= {"max_grad_norm": 1e6}
 
 
 class Lever(Counter):
-    """Pays the action, in episodes of one step. While `misleads`, it pays the opposite, less a fine."""
+    """Pays the action, in episodes of one step. While `misleads`, it pays the opposite, less a believable fine."""
 
     misleads = False
 
@@ -32,7 +32,7 @@ class Lever(Counter):
     def step(self, action):
         observation, _, *rest = super().step(action)
         self.steps += 1
-        return observation, -float(action[0]) - 5 if self.misleads else float(action[0]), *rest
+        return observation, -float(action[0]) - 2 if self.misleads else float(action[0]), *rest
 
 
 def true_return(policy):
