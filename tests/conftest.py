@@ -7,10 +7,10 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
 # The tests' programs run so briefly that compiling is most of their time, and these flags cut it to a quarter.
-# XLA aborts on a flag that it no longer has, so the second is kept to the version that it was tried on.
+# XLA aborts on a flag that it no longer has, so the later ones are kept to the version that they were tried on.
 QUICK_COMPILING = "--xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):
-    QUICK_COMPILING += " --xla_cpu_use_fusion_emitters=false"
+    QUICK_COMPILING += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 # With them, two copies of an expression can round differently, if only one gets a fused multiply-add. AVX has none.
 if platform.machine() == "x86_64":
     QUICK_COMPILING += " --xla_cpu_max_isa=AVX"
