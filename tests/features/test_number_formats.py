@@ -3,6 +3,7 @@
 import shutil
 
 import gymnasium
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -52,6 +53,24 @@ def test_a_large_offset_changes_nothing_in_training_acting_or_exports(algo, dtyp
     upswing.export_onnx(policy, tmp_path / "clock.onnx")
     (exported,) = runtime.InferenceSession(tmp_path / "clock.onnx").run(None, {"observation": noon + signs})
     assert_allclose(exported, policy.act(noon + signs), atol=1e-4)
+
+
+class Price(Probe):
+    """A price of 20 to 40 that spikes to 1,000 to 3,000 on 0.3% of steps. The best action is its share of 3,000."""
+
+    def reset(self, key):
+        spike, size = jax.random.uniform(key, (2,))
+        price = jnp.where(spike < 0.003, 1000 + 2000 * size, 20 + 20 * size)
+        return price, price[None]
+
+    def step(self, key, price, action):
+        return *self.reset(key), -price * (action[0] - price / 3000) ** 2, True, False
+
+
+def test_the_size_of_a_rare_spike_decides_the_action():
+    low, high = upswing.train(Price(), "ppo", 100_000, **DEFAULTS).policy.act([[1200], [2800]])[:, 0]
+    # The best actions are 0.4 and 0.93.
+    assert high - low > 0.25
 
 
 def test_an_action_range_that_float32_cannot_follow_is_refused():

@@ -110,14 +110,15 @@ def test_a_version_1_policy_opens_and_acts_as_its_arrays_say():
     assert upswing.load_policy(FIXTURE).act(observation) == pytest.approx(expected, abs=1e-5)
 
 
-def test_a_version_1_run_resumes_as_it_did_when_written(tmp_path):
-    run = upswing.resume(shutil.copytree(FIXTURE, tmp_path / "run"), progress=False)
+@pytest.mark.parametrize("fixture", [FIXTURE, FIXTURE.with_name("v2")], ids=lambda fixture: fixture.name)
+def test_a_run_of_each_version_resumes_as_it_did_when_written(fixture, tmp_path):
+    run = upswing.resume(shutil.copytree(fixture, tmp_path / "run"), progress=False)
     assert run.metrics["step"].tolist() == [256, 512, 768]
     # The policy that the release which wrote the fixture went on to.
     observations = np.random.default_rng(0).normal(size=(16, 3))
-    expected = upswing.load_policy(FIXTURE / "resumed.safetensors").act(observations)
+    expected = upswing.load_policy(fixture / "resumed.safetensors").act(observations)
     np.testing.assert_allclose(run.policy.act(observations), expected, atol=1e-3)
-    assert np.abs(upswing.load_policy(FIXTURE).act(observations) - expected).max() > 1e-2
+    assert np.abs(upswing.load_policy(fixture).act(observations) - expected).max() > 1e-2
 
 
 @pytest.mark.parametrize("name", ["v1-replay", "v1-team", "v1-self-play"])
