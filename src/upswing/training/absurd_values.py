@@ -14,7 +14,7 @@ from upswing.networks.encoder import Encoder
 from upswing.networks.vision import Range, channel_extremes
 
 # In widths of a reading's usual range, and in usual sizes of the reward. Heavy tails are worth no warning.
-_ABSURD_READING, _ABSURD_REWARD = 20.0, 10.0
+_ABSURD_READING, _ABSURD_REWARD = 20.0, 50.0
 # After a warning, a field needs a value this many times as far out for another.
 _ESCALATION = 10.0
 
