@@ -20,7 +20,6 @@ class StatefulPolicy:
 
     def __init__(self, policy: "Policy") -> None:
         self._policy, self._restarts = policy, np.zeros(0, bool)
-        self._centred = policy.encoder.centred
         self._past: tuple[Arrays, Any] | None = None
 
     def reset(self, done: Any = None) -> None:
@@ -46,7 +45,8 @@ class StatefulPolicy:
         else:
             view = recall.restart(recall.follow(self._past[0], arrays, self._past[1]), arrays, self._restarts)
         key = np.random.SeedSequence(seed).generate_state(2) if sample else None
-        actions, memory = decide(policy, self._centred(view) | _read_mask(policy, observation, mask, rows), key)
+        seen = policy.encoder.centred(view) | _read_mask(policy, observation, mask, rows)
+        actions, memory = decide(policy, seen, key)
         self._past, self._restarts = (view, memory), np.zeros(rows, bool)
         actions = policy.in_env_types(actions)
         return policy.action_layout.join(actions) if batched else policy.action_layout.join_row(actions, 0)

@@ -77,10 +77,7 @@ class Run:
         layout.write(observation, arrays, 0)
         if policy.masked and isinstance(observation, Mapping) and MASK_KEY in observation:
             arrays[MASK] = policy.action_layout.read_mask(observation[MASK_KEY])[None]
-        view = policy.recall.begin(arrays)
-        for encoder in filter(None, jax.device_get(encoders)):
-            view = encoder.centred(view)
-        return float(_value(self._learner, view))
+        return float(_value(self._learner, self._learner.agent.centred(policy.recall.begin(arrays))))
 
 
 @jax.jit
