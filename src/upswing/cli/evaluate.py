@@ -12,7 +12,7 @@ from upswing.cli.flags import Parser
 
 def declare(parser: Parser) -> None:
     parser.add_policy()
-    parser.add_episodes(default=100, cap=10_000)
+    parser.add_episodes(default=100, cap="10000, and only if the env is endless")
     parser.add_argument("--num-envs", metavar="N", help="Copies that play at once. (default: 10; 1 if the run had 1)")
     parser.add_env_settings("workers", "env_restarts")
     parser.add_argument("--json", action="store_true", help="Print JSON, with mean_return and returns.")

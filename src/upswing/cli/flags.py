@@ -84,7 +84,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("policy", metavar="DIR", help="A run folder, or a policy file such as DIR/best.safetensors.")
         self.add_argument("--allow-code", action="store_true", help="Import the network that the policy file names.")
 
-    def add_episodes(self, default: int, cap: int) -> None:
+    def add_episodes(self, default: int, cap: int | str) -> None:
         self.add_argument("--episodes", metavar="N", help=f"How many episodes. (default: {default})")
         self.add_argument("--env", help="Another env than the run's own.")
         self.add_argument("--seed", metavar="S", help="Chooses the episodes. (default: 0)")
