@@ -53,7 +53,7 @@ class Noise(gymnasium.Env):
 
 def measure(name: str) -> None:
     import upswing
-    from upswing.training import memory
+    from upswing.training import footprint as memory
     from upswing.training.config import resolve_config
 
     space, settings = SHAPES[name]

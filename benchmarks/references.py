@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from upswing.envs.agents_pool import by_env, local_pool
-from upswing.envs.drone import GRAVITY, MOST_STEPS, Drone
+from upswing.envs.open import open_env
 from upswing.envs.random_actions import random_actions
 from upswing.envs.registry import find_spec
-from upswing.envs.source import open_source
 from upswing.envs.stepped import SteppedJaxEnv
+from upswing.envs.tasks.drone import GRAVITY, MOST_STEPS, Drone
 from upswing.settings.run import EnvSettings
 
 FLIGHTS = 1000
@@ -23,7 +23,7 @@ FLIGHTS = 1000
 def random_return(env: str, episodes: int) -> float:
     """Of uniformly random legal actions. With several agents, it is their mean."""
     rng, total = np.random.default_rng(0), 0.0
-    with contextlib.closing(open_source(env, EnvSettings(backend="gymnasium"))) as source:
+    with contextlib.closing(open_env(env, EnvSettings(backend="gymnasium"))) as source:
         pool = local_pool([SteppedJaxEnv(source) if source.kind == "compiled" else source.env], source.form, False)
         seen, ended = pool.reset([0]), 0
         while ended < episodes:

@@ -191,10 +191,10 @@ class FakeEnvPool:
 
 
 def source_of(env, **settings):
-    from upswing.envs.source import open_source
+    from upswing.envs.open import open_env
     from upswing.settings.run import EnvSettings
 
-    return open_source(env, EnvSettings(**{"workers": 0, **settings}))
+    return open_env(env, EnvSettings(**{"workers": 0, **settings}))
 
 
 def policy_for(observation_space, action_space, keys=(), **settings):

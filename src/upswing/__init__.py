@@ -7,17 +7,17 @@ if TYPE_CHECKING:
     from upswing.analysis.report import Report, report
     from upswing.collect.scoring import Evaluation
     from upswing.core.errors import UpswingError
+    from upswing.inference.evaluate import check, evaluate
+    from upswing.inference.export.onnx import export_onnx
+    from upswing.inference.play import play
+    from upswing.jobs.result import SeedResult
+    from upswing.jobs.seeds import resume_seeds, train_seeds
     from upswing.networks.policy import Policy
     from upswing.networks.team import Team
-    from upswing.storage.onnx_file import export_onnx
     from upswing.storage.policy_file import load_policy, save_policy
     from upswing.studies.study import study
     from upswing.studies.tune import Tuning, tune
-    from upswing.training.evaluation import check, evaluate
-    from upswing.training.play import play
     from upswing.training.run import Run, Update
-    from upswing.training.seed_result import SeedResult
-    from upswing.training.seeds import resume_seeds, train_seeds
     from upswing.training.train import resume, train
 
 __all__ = [
@@ -50,23 +50,23 @@ _MODULES = {
     "Policy": "networks.policy",
     "Report": "analysis.report",
     "Run": "training.run",
-    "SeedResult": "training.seed_result",
+    "SeedResult": "jobs.result",
     "Team": "networks.team",
     "Tuning": "studies.tune",
     "Update": "training.run",
     "UpswingError": "core.errors",
-    "check": "training.evaluation",
-    "evaluate": "training.evaluation",
-    "export_onnx": "storage.onnx_file",
+    "check": "inference.evaluate",
+    "evaluate": "inference.evaluate",
+    "export_onnx": "inference.export.onnx",
     "load_policy": "storage.policy_file",
-    "play": "training.play",
+    "play": "inference.play",
     "report": "analysis.report",
     "resume": "training.train",
-    "resume_seeds": "training.seeds",
+    "resume_seeds": "jobs.seeds",
     "save_policy": "storage.policy_file",
     "study": "studies.study",
     "train": "training.train",
-    "train_seeds": "training.seeds",
+    "train_seeds": "jobs.seeds",
     "tune": "studies.tune",
 }
 

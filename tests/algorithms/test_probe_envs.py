@@ -23,11 +23,11 @@ from probes import (
 
 from upswing.core.clock import Clock
 from upswing.core.programs import persistent_cache
-from upswing.envs.layouts import Layouts
+from upswing.envs.spec import AgentSpec
+from upswing.learning.learner import Learner
+from upswing.learning.state import LearnerState
 from upswing.maths.returns import RewardScaler
-from upswing.storage.checkpoint import LearnerState
 from upswing.training.config import resolve_config
-from upswing.training.learner import Learner
 
 every_algorithm = pytest.mark.parametrize("algo", OWN)
 
@@ -146,7 +146,7 @@ def test_filler_rows_enter_no_loss_or_statistic(algo):
         return flatten((state.agent, state.rewards, metrics))
 
     with persistent_cache():
-        layouts = Layouts(OBSERVATIONS, agent.policy.action_layout, OBSERVATIONS)
+        layouts = AgentSpec(OBSERVATIONS, agent.policy.action_layout, OBSERVATIONS)
         first = LearnerState(agent, None, RewardScaler.empty(algorithm.num_envs), None)
         learner = Learner(algorithm, layouts, first, Clock())
         start, key = learner.start(), np.zeros(2, np.uint32)

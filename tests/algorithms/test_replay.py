@@ -35,8 +35,8 @@ from upswing.core.spaces import Layout
 from upswing.maths.returns import RewardScaler
 from upswing.networks.agent import Agent, Inputs
 from upswing.networks.layers import Builder
-from upswing.networks.memory import Runs
 from upswing.networks.policy import Policy
+from upswing.networks.recurrent import Sequences
 from upswing.settings.run import NetworkSettings
 from upswing.training.config import resolve_config
 
@@ -241,7 +241,7 @@ def test_values_shrink_as_the_reward_scale_grows_but_not_at_a_first_reward(first
 
 
 def test_half_a_batch_is_whole_runs_whose_real_rows_share_the_mean():
-    inputs = Inputs(np.arange(6.0)[:, None], (), None, (), None, None, Runs(np.arange(6) % 2 > 0, 2))
+    inputs = Inputs(np.arange(6.0)[:, None], (), None, (), None, None, Sequences(np.arange(6) % 2 > 0, 2))
     half = Batch(inputs, *[None] * 7, share=np.float32([1, 0, 1, 1, 1, 1]) / 5).first_half()
     assert_array_equal(half.inputs.features[:, 0], [0, 1, 2, 3])
     assert_allclose(half.share, [1 / 3, 0, 1 / 3, 1 / 3], rtol=1e-6)

@@ -10,7 +10,7 @@ from fake_jax_envs import JaxCounter
 
 import upswing
 from upswing.core.errors import EnvError
-from upswing.envs.classic import Pendulum
+from upswing.envs.tasks import Pendulum
 
 COURSE = {"level": 1.0}
 

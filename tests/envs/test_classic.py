@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
-from upswing.envs.classic import BUILT_IN
-from upswing.envs.source import open_source
+from upswing.envs.open import open_env
+from upswing.envs.tasks import BUILT_IN
 from upswing.settings.run import EnvSettings
 
 COUNT = 1000
@@ -106,7 +106,7 @@ def test_steps_match_along_gymnasiums_episodes(name):
 
 @every_env
 def test_the_id_is_compiled_and_truncates_at_gymnasiums_time_limit(name):
-    source, limit = open_source(name, EnvSettings(backend="auto")), TIME_LIMITS[name]
+    source, limit = open_env(name, EnvSettings(backend="auto")), TIME_LIMITS[name]
     assert source.kind == "compiled"
     assert gymnasium.spec(name).max_episode_steps == limit
     env, action = source.compiled, {leaf: rows[0] for leaf, rows in source.layouts.action.zeros(1).items()}

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from upswing.envs.drone import Drone, Flight
+from upswing.envs.tasks.drone import Drone, Flight
 
 step = jax.jit(lambda state, action: Drone().step(None, state, action))
 

@@ -14,11 +14,11 @@ from gymnasium.vector import SyncVectorEnv
 import upswing
 from upswing.core.errors import EnvError
 from upswing.envs.placement import make_copies
+from upswing.jobs.local import RunPool
 from upswing.storage.checkpoint import Checkpoint
 from upswing.storage.config_file import write_config
 from upswing.storage.run_folder import CHECKPOINT, CONFIG
 from upswing.training.config import resolve_config
-from upswing.training.run_pool import RunPool
 
 
 def assert_saved_before_step_100(folder):

@@ -14,11 +14,11 @@ from upswing.collect.host import HostCollector
 from upswing.core.clock import Clock
 from upswing.core.seeding import Stream, stream_key
 from upswing.core.spaces import Layout
-from upswing.networks.vision import Picture
+from upswing.networks.vision import ImageLeaf
 
 
 def picture_of(shape, frames=1):
-    return Picture.of(Layout.of(Box(0, 255, shape, np.uint8), "observation").leaves[0], frames)
+    return ImageLeaf.of(Layout.of(Box(0, 255, shape, np.uint8), "observation").leaves[0], frames)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from small_runs import stop_at
 import upswing
 from upswing.extend import Algorithm, make_batch
 from upswing.networks.layers import Builder
-from upswing.networks.memory import GRU
+from upswing.networks.recurrent import GRU
 from upswing.settings.run import NetworkSettings
 
 CUE = QUIET | {"memory": "gru", "hidden_sizes": (16,), "rollout_steps": 32, "epochs": 4, "learning_rate": 5e-3}

@@ -9,9 +9,9 @@ from fake_results import read_table
 from small_studies import FIXTURES, SETTINGS, write_project
 
 import upswing
+from upswing.jobs.result import SeedResult
 from upswing.settings.algorithms import BUILT_IN
 from upswing.training.config import resolve_config
-from upswing.training.seed_result import SeedResult
 
 pytest.importorskip("optuna")
 from upswing.studies.default_space import default_space

@@ -4,15 +4,15 @@ import gymnasium
 import numpy as np
 import pytest
 
-from upswing.envs.layouts import Layouts
+from upswing.envs.spec import AgentSpec
 from upswing.training.config import resolve_config
-from upswing.training.memory import estimate_bytes
+from upswing.training.footprint import estimate_bytes
 
 
 def rollout_bytes(shape, dtype, **settings):
     config = resolve_config({"env": "any", **settings})
     spaces = gymnasium.spaces.Box(0, 255, shape, dtype), gymnasium.spaces.Box(-1, 1, (2,))
-    return estimate_bytes(config, Layouts.of(*spaces, config.env_settings, lambda: None))[0]
+    return estimate_bytes(config, AgentSpec.of(*spaces, config.env_settings, lambda: None))[0]
 
 
 @pytest.mark.parametrize(("shape", "patches"), [((4, 84, 84), 20 * 20 * 8 * 8 * 4), ((10, 10, 8), 8 * 8 * 3 * 3 * 8)])

@@ -12,12 +12,12 @@ from small_runs import ROLLOUT, SMALL, same_arrays, stop_at, train_small
 import upswing
 from upswing.cli.results import print_seeds
 from upswing.core.pinned_files import source_of
+from upswing.jobs.result import SeedResult
 from upswing.storage import run_folder
 from upswing.storage.checkpoint import Checkpoint
 from upswing.storage.config_file import read_config, write_config
 from upswing.storage.policy_file import read_origin
 from upswing.storage.tensors import write_tensors
-from upswing.training.seed_result import SeedResult
 from upswing.training.train import reopen
 
 SCORED = TINY | {"steps": 48, "eval_every": 24, "eval_episodes": 1, "score_episodes": 1}

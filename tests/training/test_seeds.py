@@ -12,11 +12,11 @@ from thermostat import Thermostat
 
 import upswing
 from upswing.core.seeding import Stream, env_seeds, stream_key
+from upswing.jobs.result import SeedResult
 from upswing.storage.checkpoint import Checkpoint
 from upswing.storage.config_file import read_config
 from upswing.storage.metrics import read_metrics
 from upswing.storage.tensors import write_tensors
-from upswing.training.seed_result import SeedResult
 
 
 def train_seeds(env="Pendulum-v1", rollouts=2, **settings):
@@ -119,6 +119,6 @@ def test_a_seed_that_found_its_port_taken_runs_again_alone(tmp_path, monkeypatch
         def close(self):
             pass
 
-    monkeypatch.setattr("upswing.training.seeds.RunPool", OnePort)
+    monkeypatch.setattr("upswing.jobs.seeds.RunPool", OnePort)
     assert [result.score for result in train_seeds(seeds=3, out=tmp_path, vmap=False)] == [1, 1, 1]
     assert "side by side" in caplog.text and "copy_index" in caplog.text

@@ -8,12 +8,12 @@ from jaxtyping import Array
 
 from upswing.core.rollout import Rollout
 from upswing.networks.agent import Agent
-from upswing.networks.memory import Runs
+from upswing.networks.recurrent import Sequences
 
 
-def as_rows(agent: Agent, rollout: Rollout, arrays: Any) -> tuple[Any, Array, Runs | None]:
+def as_rows(agent: Agent, rollout: Rollout, arrays: Any) -> tuple[Any, Array, Sequences | None]:
     """The arrays, and which of their rows are valid. With memory they come in runs, and filler completes the last."""
-    if not agent.policy.recall.width:
+    if not agent.policy.history.width:
         return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), arrays), rollout.valid.ravel(), None
     steps = len(rollout.valid)
     span = min(agent.memory_span, steps)
@@ -23,4 +23,4 @@ def as_rows(agent: Agent, rollout: Rollout, arrays: Any) -> tuple[Any, Array, Ru
         return array.reshape(-1, span, *array.shape[1:]).swapaxes(1, 2).reshape(-1, *array.shape[2:])
 
     follows = jnp.roll(rollout.valid & ~rollout.done, 1, axis=0) & (jnp.arange(steps) % span > 0)[:, None]
-    return jax.tree.map(in_runs, arrays), in_runs(rollout.valid, "constant"), Runs(in_runs(follows), span)
+    return jax.tree.map(in_runs, arrays), in_runs(rollout.valid, "constant"), Sequences(in_runs(follows), span)

@@ -13,7 +13,7 @@ def declare(parser: Parser) -> None:
 
 
 def run(options: dict[str, Any]) -> None:
-    from upswing.storage.onnx_file import onnx_files, ports
+    from upswing.inference.export.onnx import onnx_files, ports
 
     policy = upswing.load_policy(options["policy"], allow_code=options.get("allow_code", False))
     upswing.export_onnx(policy, options["onnx"])

@@ -5,8 +5,8 @@ import statistics
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from upswing.jobs.result import SeedResult
     from upswing.training.run import Run
-    from upswing.training.seed_result import SeedResult
 
 
 def print_run(run: "Run") -> None:

@@ -55,9 +55,9 @@ def run(options: dict[str, Any]) -> int | None:
 
 
 def _record(finished: "Run", env: Any, settings: Any) -> None:
+    from upswing.inference.evaluate import INHERITED_SETTINGS
+    from upswing.inference.play import play
     from upswing.storage.run_folder import ANIMATION
-    from upswing.training.evaluation import INHERITED_SETTINGS
-    from upswing.training.play import play
 
     assert finished.folder
     video = finished.folder / ANIMATION

@@ -16,15 +16,15 @@ from upswing.core.spaces import MASK
 from upswing.envs.contract import Fault, find_fault
 from upswing.envs.info import InfoTotals
 from upswing.envs.jax_env import CompiledEnv, EnvState
-from upswing.envs.layouts import NO_LEGAL_ACTION
-from upswing.envs.source import Source
+from upswing.envs.open import OpenEnv
+from upswing.envs.spec import NO_LEGAL_ACTION
 from upswing.envs.tracing import EnvProgram
+from upswing.networks.history import History
 from upswing.networks.policy import Policy
-from upswing.networks.recall import Recall
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def reset_envs(env: CompiledEnv, lanes: int, recall: Recall, key: Any) -> EnvState:
+def reset_envs(env: CompiledEnv, lanes: int, recall: History, key: Any) -> EnvState:
     state = jax.vmap(env.reset)(jax.random.split(as_key(key), lanes))
     return state._replace(view=recall.begin(state.observation)) if recall else state
 
@@ -33,7 +33,7 @@ def reset_envs(env: CompiledEnv, lanes: int, recall: Recall, key: Any) -> EnvSta
 def scan_envs(
     env: CompiledEnv, steps: int, policy: Policy, state: EnvState, key: Any, correlation: Any
 ) -> tuple[EnvState, Rollout, Any]:
-    lanes, recall = len(state.elapsed), policy.recall
+    lanes, recall = len(state.elapsed), policy.history
     noise_key, step_key, reset_key = jax.random.split(as_key(key), 3)
 
     def advance(state: EnvState, drawn: Any) -> tuple[EnvState, Any]:
@@ -64,9 +64,9 @@ def scan_envs(
 
 
 class CompiledCollector:
-    def __init__(self, source: Source, policy: Policy, lanes: int, steps: int, clock: Clock) -> None:
+    def __init__(self, source: OpenEnv, policy: Policy, lanes: int, steps: int, clock: Clock) -> None:
         self.source, self.clock = source, clock
-        self._reset = EnvProgram(reset_envs, clock, source.traced, lanes, policy.recall)
+        self._reset = EnvProgram(reset_envs, clock, source.traced, lanes, policy.history)
         self.scan = EnvProgram(scan_envs, clock, source.traced, steps)
 
     def start(self, key: np.ndarray) -> CollectorState:

@@ -14,15 +14,15 @@ from upswing.core.spaces import Arrays
 from upswing.envs.contract import Fault, Transition, blaming, check_values
 from upswing.envs.info import InfoColumns
 from upswing.envs.lone_pool import LonePool
+from upswing.envs.open import OpenEnv
 from upswing.envs.placement import open_pool
-from upswing.envs.source import Source
 from upswing.networks.policy import Policy
 
 
 class Hosted:
     """What collectors on a pool have in common."""
 
-    def __init__(self, source: Source, envs: int, steps: int, clock: Clock) -> None:
+    def __init__(self, source: OpenEnv, envs: int, steps: int, clock: Clock) -> None:
         self.source, self.steps, self.clock = source, steps, clock
         self._copies = open_pool(source, envs)
         self.pool: Any = LonePool(self._copies) if envs == 1 and source.fixed_lanes is None else self._copies
@@ -51,7 +51,7 @@ class Hosted:
 
 
 class HostCollector(Hosted):
-    def __init__(self, source: Source, policy: Policy, lanes: int, steps: int, clock: Clock) -> None:
+    def __init__(self, source: OpenEnv, policy: Policy, lanes: int, steps: int, clock: Clock) -> None:
         super().__init__(source, lanes, steps, clock)
         self._lanes = Lanes(policy, lanes, steps, clock)
 
@@ -59,7 +59,7 @@ class HostCollector(Hosted):
         with blaming(self.source.name, "at the start"):
             observation = self.pool.reset(env_seeds(key, self.pool.lanes))
             check_values(self.source.layouts.observation, None, observation)
-            return CollectorState(self._lanes.recall.begin(observation), self.pool.save())
+            return CollectorState(self._lanes.history.begin(observation), self.pool.save())
 
     def collect(
         self, policy: Policy, state: CollectorState, key: np.ndarray, step: int, correlation: Any = None

@@ -38,7 +38,7 @@ class Lanes:
     """A rollout is `begin`, then `act` and `record` for each step, then `rollout`."""
 
     def __init__(self, like: Policy, lanes: int, steps: int, clock: Clock) -> None:
-        self.recall = like.recall
+        self.history = like.history
         self._draw_noise = Program(_draw_noise, clock, (steps, lanes))
         self._sample = Program(_sample, clock, jax.tree.structure(like))
         self._distributions = Program(_distributions, clock, (steps, lanes))
@@ -59,9 +59,9 @@ class Lanes:
 
     def record(self, moved: Transition) -> None:
         following, final = moved.observation, moved.final_observation
-        if self.recall:
-            final = self.recall.follow(self.view, final, self._memory)
-            following = self.recall.restart(final, following, moved.restarts)
+        if self.history:
+            final = self.history.follow(self.view, final, self._memory)
+            following = self.history.restart(final, following, moved.restarts)
         self._rows.append((self.view, tuple(map(np.asarray, self._action)), final, moved[2:]))
         self.view = following
 

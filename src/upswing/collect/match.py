@@ -9,8 +9,8 @@ from upswing.collect.player import Player
 from upswing.core.clock import Clock
 from upswing.envs.agents_pool import by_env
 from upswing.envs.contract import blaming, check_values
-from upswing.envs.roster import OPPONENT, SHARED
-from upswing.envs.source import Source
+from upswing.envs.groups import OPPONENT, SHARED
+from upswing.envs.open import OpenEnv
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
 
@@ -38,14 +38,14 @@ def in_episode(step: int) -> str:
 class Match:
     """`steps` yields at the start and after every step. Then `played` has the results, but for those `dropped`."""
 
-    def __init__(self, source: Source, like: Policy, sample: bool, clock: Clock) -> None:
+    def __init__(self, source: OpenEnv, like: Policy, sample: bool, clock: Clock) -> None:
         self.source, self._player = source, Player(like, like.action_layout, sample, clock)
         self.played: list[Played] = []
 
     def steps(self, pool: Any, policy: Policy, seeds: list[int], wanted: int, cap: int) -> Iterator[None]:
         layout, player, observation = self.source.layouts.observation, self._player, pool.reset(seeds)
         check_values(layout, None, observation)
-        player.take(policy, player.recall.begin(observation))
+        player.take(policy, player.history.begin(observation))
         returns, lengths, active = np.zeros(len(seeds)), np.zeros(len(seeds), int), np.arange(len(seeds)) < wanted
         terminated, self.dropped = np.zeros((2, len(seeds)), bool)
         yield
@@ -70,7 +70,7 @@ class TeamMatch:
     """A `Match` of several agents. An opponent draws its actions, so that two fixed policies do not replay one game."""
 
     def __init__(
-        self, source: Source, like: Policy | Team, opponent: Policy | None, sample: bool, clock: Clock
+        self, source: OpenEnv, like: Policy | Team, opponent: Policy | None, sample: bool, clock: Clock
     ) -> None:
         self.source, self.roster, self._opponent = source, source.roster, opponent
         self._players = {
@@ -84,7 +84,7 @@ class TeamMatch:
     def steps(self, pool: Any, policy: Policy | Team, seeds: list[int], wanted: int, cap: int) -> Iterator[None]:
         observation, envs = pool.reset(seeds), len(seeds)
         for name, own in self._policies(policy).items():
-            self._players[name].take(own, self._players[name].recall.begin(observation[name]))
+            self._players[name].take(own, self._players[name].history.begin(observation[name]))
         # Each agent's return, and the number of steps in which it acted.
         totals = {name: np.zeros((2, envs, len(group.agents))) for name, group in self.roster.learners.items()}
         lengths, active = np.zeros(envs, int), np.arange(envs) < wanted
@@ -126,7 +126,7 @@ class TeamMatch:
         return {name: policy[group.agents[0]] if isinstance(policy, Team) else policy for name, group in groups}
 
 
-def open_match(source: Source, like: Any, opponent: Policy | None, sample: bool, clock: Clock) -> Match | TeamMatch:
+def open_match(source: OpenEnv, like: Any, opponent: Policy | None, sample: bool, clock: Clock) -> Match | TeamMatch:
     return (
         TeamMatch(source, like, opponent, sample, clock)
         if source.kind == "agents"

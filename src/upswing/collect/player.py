@@ -10,8 +10,8 @@ from upswing.core.clock import Clock
 from upswing.core.programs import Program, as_key
 from upswing.core.spaces import Arrays, Layout
 from upswing.envs.random_actions import random_actions
+from upswing.networks.history import History
 from upswing.networks.policy import Policy
-from upswing.networks.recall import Recall
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -23,7 +23,7 @@ class Player:
     """It plays policies that are built like `like`. With none, it takes uniformly random legal actions."""
 
     def __init__(self, like: Policy | None, actions: Layout, sample: bool, clock: Clock) -> None:
-        self.actions, self.recall = actions, like.recall if like else Recall(1, 0)
+        self.actions, self.history = actions, like.history if like else History(1, 0)
         self._decide = like and Program(_decide, clock, jax.tree.structure(like), sample)
         self._memory = None
 
@@ -40,8 +40,8 @@ class Player:
         return self._in_env_types(actions)
 
     def see(self, observation: Arrays, restarts: np.ndarray) -> None:
-        if self.recall:
-            observation = self.recall.restart(
-                self.recall.follow(self.view, observation, self._memory), observation, restarts
+        if self.history:
+            observation = self.history.restart(
+                self.history.follow(self.view, observation, self._memory), observation, restarts
             )
         self.view = observation

@@ -19,9 +19,9 @@ from upswing.core.spaces import MASK
 from upswing.envs.contract import Fault, blaming, find_fault
 from upswing.envs.global_streams import seeded_streams
 from upswing.envs.jax_env import CompiledEnv
-from upswing.envs.layouts import NO_LEGAL_ACTION
+from upswing.envs.open import OpenEnv
 from upswing.envs.placement import open_pool
-from upswing.envs.source import Source
+from upswing.envs.spec import NO_LEGAL_ACTION
 from upswing.envs.tracing import EnvProgram
 from upswing.networks.policy import Policy
 
@@ -81,7 +81,7 @@ def _play_compiled(env: CompiledEnv, sample: bool, policy: Policy, seeds: Any, c
             step_key, action_key = jax.random.split(jax.random.fold_in(key, state.elapsed + 1))
             action, memory = policy.decide(policy.encoder.centred(view), action_key if sample else None)
             state, outcome = env.step(step_key, state, {name: array[0] for name, array in action.items()})
-            view = policy.recall.follow(view, as_batch(state), memory)
+            view = policy.history.follow(view, as_batch(state), memory)
             return state, view, total + outcome.reward, outcome.terminated, outcome.truncated, outcome.reward
 
         def goes_on(loop: Any) -> Any:
@@ -93,7 +93,7 @@ def _play_compiled(env: CompiledEnv, sample: bool, policy: Policy, seeds: Any, c
 
         state = env.reset(jax.random.fold_in(key, 0))
         zero, false = jnp.float32(0), jnp.bool(False)
-        start = state, policy.recall.begin(as_batch(state)), zero, false, false, zero
+        start = state, policy.history.begin(as_batch(state)), zero, false, false, zero
         state, _, total, terminated, truncated, reward = jax.lax.while_loop(goes_on, advance, start)
         return (total, state.elapsed, ~(terminated | truncated), terminated), reward, state.observation
 
@@ -105,7 +105,7 @@ class Scorer:
 
     def __init__(
         self,
-        source: Source,
+        source: OpenEnv,
         like: Any,
         max_steps: int | None,
         clock: Clock,
@@ -213,5 +213,5 @@ def _to_first_cut(episodes: Iterator[Played]) -> Iterator[Played]:
             return
 
 
-def episode_seeds(source: Source, key: np.ndarray, count: int) -> list[int]:
+def episode_seeds(source: OpenEnv, key: np.ndarray, count: int) -> list[int]:
     return alternating(env_seeds(key, count)) if source.kind == "agents" else env_seeds(key, count)

@@ -12,8 +12,8 @@ from upswing.core.clock import Clock
 from upswing.core.seeding import alternating, child_key, env_seeds
 from upswing.envs.agents_pool import by_env
 from upswing.envs.contract import Fault, blaming
-from upswing.envs.roster import OPPONENT
-from upswing.envs.source import Source
+from upswing.envs.groups import OPPONENT
+from upswing.envs.open import OpenEnv
 from upswing.networks.policy import Policy
 
 Policies = dict[str, Any]
@@ -21,7 +21,7 @@ Policies = dict[str, Any]
 
 
 class TeamCollector(Hosted):
-    def __init__(self, source: Source, policies: Policies, envs: int, steps: int, clock: Clock) -> None:
+    def __init__(self, source: OpenEnv, policies: Policies, envs: int, steps: int, clock: Clock) -> None:
         super().__init__(source, envs, steps, clock)
         roster = source.roster
         self._lanes = {
@@ -40,7 +40,7 @@ class TeamCollector(Hosted):
     def start(self, key: np.ndarray) -> CollectorState:
         with blaming(self.source.name, "at the start"):
             observation = self.pool.reset(alternating(env_seeds(key, self.pool.lanes)))
-            views = {name: side.recall.begin(observation[name]) for name, side in self._sides.items()}
+            views = {name: side.history.begin(observation[name]) for name, side in self._sides.items()}
             return CollectorState(views, self.pool.save())
 
     def collect(

@@ -56,6 +56,10 @@ class Slate:
 _slate: Slate | None = None
 
 
+def stalled(seconds: float) -> str:
+    return f"stalled: no answer in {seconds:g} s. If it is only slow, raise worker_timeout."
+
+
 def share_with_parent(descriptor: int) -> None:
     global _slate
     _slate = Slate(descriptor)

@@ -10,8 +10,8 @@ import numpy as np
 from upswing.core.errors import EnvError
 from upswing.core.spaces import MASK, STATE, Arrays
 from upswing.envs.contract import Fault, Transition, find_fault, one_number
+from upswing.envs.groups import AgentGroups
 from upswing.envs.local_pool import EnvList, LocalPool, Origin, close_env
-from upswing.envs.roster import Roster
 
 
 class TeamTransition(NamedTuple):
@@ -32,7 +32,7 @@ class TeamTransition(NamedTuple):
 class AgentsPool(EnvList):
     """As a `Pool`, but by group. A group's actions are [env, agent, ...]. An odd seed starts with the sides swapped."""
 
-    def __init__(self, envs: list[Any], roster: Roster, owned: bool = True) -> None:
+    def __init__(self, envs: list[Any], roster: AgentGroups, owned: bool = True) -> None:
         super().__init__(envs, owned)
         self.roster, self._swapped = roster, [False] * len(envs)
         self._known = {agent for group in roster.groups.values() for agent in group.agents}
@@ -173,8 +173,8 @@ def by_env(actions: Arrays, envs: int) -> Arrays:
 
 
 def local_pool(envs: list[Any], layouts: Any, owned: bool = True) -> Any:
-    """The pool for envs of one agent, given their `Layouts`, or of several, given their `Roster`."""
-    return (AgentsPool if isinstance(layouts, Roster) else LocalPool)(envs, layouts, owned)
+    """The pool for envs of one agent, given their `AgentSpec`, or of several, given their `AgentGroups`."""
+    return (AgentsPool if isinstance(layouts, AgentGroups) else LocalPool)(envs, layouts, owned)
 
 
 def make_pool(maker: Any, lanes: int, layouts: Any) -> Any:
@@ -199,7 +199,7 @@ def make_pool(maker: Any, lanes: int, layouts: Any) -> Any:
 
 def dropped_step(layouts: Any, observation: Any, envs: int) -> Any:
     """What stands for a step in envs that gave up their episodes, and have begun new ones with `observation`."""
-    if isinstance(layouts, Roster):
+    if isinstance(layouts, AgentGroups):
         groups = layouts.groups.items()
         moved = {name: dropped_step(g.layouts, observation[name], envs * len(g.agents)) for name, g in groups}
         return TeamTransition(moved, np.ones(envs, bool))

@@ -15,11 +15,11 @@ from upswing.envs import saved_state
 from upswing.envs.agents_pool import AgentsPool, local_pool
 from upswing.envs.contract import Fault, check_values
 from upswing.envs.description import describe
-from upswing.envs.layouts import MASK_METHOD, attribute_of
 from upswing.envs.local_pool import LocalPool
+from upswing.envs.open import OpenEnv
 from upswing.envs.placement import UNREPEATABLE, around, open_pool
 from upswing.envs.random_actions import random_step
-from upswing.envs.source import Source
+from upswing.envs.spec import MASK_METHOD, attribute_of
 from upswing.envs.stepped import SteppedJaxEnv
 from upswing.envs.vector_pool import VectorPool, is_envpool
 from upswing.envs.wrappers import require_raw
@@ -56,7 +56,7 @@ class CheckReport:
 class _Watched(gymnasium.Env):
     """Passes calls on to an env, and notes what a pool would quietly put right."""
 
-    def __init__(self, env: Any, source: Source, report: CheckReport) -> None:
+    def __init__(self, env: Any, source: OpenEnv, report: CheckReport) -> None:
         self.env, self.layout, self.report = env, source.layouts.observation, report
         self.action_masks = attribute_of(env, MASK_METHOD)
         self._misses_masks = source.settings.action_masks and source.layouts.action.options and not source.layouts.mask
@@ -111,7 +111,7 @@ class _Watched(gymnasium.Env):
             )
 
 
-def inspect_env(source: Source, steps: int, seconds: float, replayed: int = 0) -> CheckReport:
+def inspect_env(source: OpenEnv, steps: int, seconds: float, replayed: int = 0) -> CheckReport:
     """Take up to `steps` random steps, for up to about `seconds`, then `replayed` of them again to test the seeding."""
     report, replay = CheckReport(source.name, compiled=source.kind == "compiled"), CheckReport(source.name)
     if saved_state.has_old_names(source.env):
@@ -134,7 +134,7 @@ def inspect_env(source: Source, steps: int, seconds: float, replayed: int = 0) -
     return report
 
 
-def check_source(source: Source, steps: int, seconds: float, num_envs: int | None = None) -> CheckReport:
+def check_source(source: OpenEnv, steps: int, seconds: float, num_envs: int | None = None) -> CheckReport:
     """The quick checks, and those that need many steps."""
     try:
         require_raw(source, trained_through=False)
@@ -158,7 +158,7 @@ def check_source(source: Source, steps: int, seconds: float, num_envs: int | Non
     return report
 
 
-def _open_watched(source: Source, report: CheckReport) -> tuple[Any, Timer]:
+def _open_watched(source: OpenEnv, report: CheckReport) -> tuple[Any, Timer]:
     """A pool, and a timer for its env's steps."""
     if source.kind == "vector":
         return around(source, VectorPool(source.env, source.layouts)), time.perf_counter
@@ -172,7 +172,7 @@ def _open_watched(source: Source, report: CheckReport) -> tuple[Any, Timer]:
 class _Walker:
     """Steps a pool with random legal actions, which are the same for the same `seed`."""
 
-    def __init__(self, pool: Any, source: Source, observation: Any, seed: int = 0) -> None:
+    def __init__(self, pool: Any, source: OpenEnv, observation: Any, seed: int = 0) -> None:
         self.pool, self.source, self.observation = pool, source, observation
         self.rng = np.random.default_rng(seed)
 
@@ -195,7 +195,7 @@ class _Walker:
 
 
 def _walk(
-    pool: Any, timer: Timer, source: Source, report: CheckReport, steps: int, seconds: float
+    pool: Any, timer: Timer, source: OpenEnv, report: CheckReport, steps: int, seconds: float
 ) -> tuple[list[Any], list[float]]:
     trace: list[Any] = [pool.reset(list(range(pool.lanes)))]
     if source.kind != "agents":
@@ -213,7 +213,7 @@ def _walk(
     return trace, durations
 
 
-def _check_copies(source: Source, report: CheckReport, copies: int) -> None:
+def _check_copies(source: OpenEnv, report: CheckReport, copies: int) -> None:
     source.step_seconds = 1 / (report.steps_per_second or np.inf)
     try:
         # In one process copies can share a variable, and in several they can race for a file.
@@ -224,7 +224,7 @@ def _check_copies(source: Source, report: CheckReport, copies: int) -> None:
         report.add("error", str(error))
 
 
-def _check_saving(source: Source, report: CheckReport) -> None:
+def _check_saving(source: OpenEnv, report: CheckReport) -> None:
     if not saved_state.can_save(source.env):
         if not saved_state.has_old_names(source.env):
             report.add("note", f"With no {saved_state.METHODS}, a resumed run restarts its episodes.")

@@ -9,8 +9,8 @@ import numpy as np
 
 from upswing.envs.contract import Fault, check_values
 from upswing.envs.global_streams import GlobalStreams
+from upswing.envs.open import OpenEnv
 from upswing.envs.random_actions import random_step
-from upswing.envs.source import Source
 
 Verdict = Literal["independent", "unrepeatable", "disturbed"]
 Trace = np.ndarray
@@ -25,7 +25,7 @@ class Disturbance(Fault):
     """A fault that came only in company."""
 
 
-def compare_copies(source: Source, pool: Any, steps: int) -> Verdict:
+def compare_copies(source: OpenEnv, pool: Any, steps: int) -> Verdict:
     if source.kind == "vector":
         return _compare_in_vector(source, pool, steps)
     # Of two processes that race for a file, either may be the one that loses.
@@ -63,7 +63,7 @@ def _judge(alone: Callable[[], Trace], in_company: Callable[[], Trace]) -> Verdi
     return "disturbed" if len(own[0]) > 2 and (moved > 3 * noise + rounding).any() else "unrepeatable"
 
 
-def _trace(source: Source, pool: Any, steps: int, playing: list[int], watched: list[int]) -> Trace:
+def _trace(source: OpenEnv, pool: Any, steps: int, playing: list[int], watched: list[int]) -> Trace:
     """Each lane's resets and actions are the same whoever else plays."""
     lanes, rng, rows = np.arange(pool.lanes), np.random.default_rng(0), []
     active, over = np.isin(lanes, playing), np.zeros(pool.lanes, bool)
@@ -77,7 +77,7 @@ def _trace(source: Source, pool: Any, steps: int, playing: list[int], watched: l
     return np.array(rows)
 
 
-def _compare_in_vector(source: Source, pool: Any, steps: int) -> Verdict:
+def _compare_in_vector(source: OpenEnv, pool: Any, steps: int) -> Verdict:
     """A vector env steps all its copies, so the first takes the same actions while the others' differ."""
     streams = GlobalStreams()
 
@@ -101,7 +101,7 @@ def _compare_in_vector(source: Source, pool: Any, steps: int) -> Verdict:
     return "independent" if verdict == "disturbed" and streams.used else verdict
 
 
-def _features(source: Source, step: Any, lanes: int) -> np.ndarray:
+def _features(source: OpenEnv, step: Any, lanes: int) -> np.ndarray:
     if source.kind != "agents":
         check_values(source.layouts.observation, step.reward, step.observation)
     return np.hstack([array.reshape(lanes, -1) for array in jax.tree.leaves(step)], dtype=float)

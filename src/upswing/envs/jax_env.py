@@ -10,7 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 from upswing.core.errors import EnvError
 from upswing.core.spaces import MASK, MASK_KEY, Arrays
 from upswing.envs.contract import Fault
-from upswing.envs.layouts import Layouts
+from upswing.envs.spec import AgentSpec
 
 
 class EnvState(NamedTuple):
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
 class CompiledEnv:
     """One lane of a user's `reset` and `step`, with named arrays in and out, fixed dtypes and a time limit."""
 
-    def __init__(self, env: Any, layouts: Layouts, time_limit: int | None) -> None:
+    def __init__(self, env: Any, layouts: AgentSpec, time_limit: int | None) -> None:
         self.env, self.layouts, self.time_limit = env, layouts, time_limit
         key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
         action = {leaf.name: jax.ShapeDtypeStruct(leaf.shape, jnp.int32) for leaf in layouts.action.leaves}

@@ -12,7 +12,7 @@ from upswing.envs import copy_index, saved_state
 from upswing.envs.contract import Fault, Transition, one_number, unpack_reset, unpack_step
 from upswing.envs.global_streams import GlobalStreams
 from upswing.envs.info import InfoHistory, InfoTotals
-from upswing.envs.layouts import Layouts
+from upswing.envs.spec import AgentSpec
 
 
 class Origin(NamedTuple):
@@ -96,7 +96,7 @@ class EnvList:
 
 
 class LocalPool(EnvList):
-    def __init__(self, envs: list[Any], layouts: Layouts, owned: bool = True) -> None:
+    def __init__(self, envs: list[Any], layouts: AgentSpec, owned: bool = True) -> None:
         super().__init__(envs, owned)
         self.layouts = layouts
 

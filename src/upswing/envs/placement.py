@@ -16,9 +16,9 @@ from upswing.core.machine import available_cores
 from upswing.envs.agents_pool import local_pool, make_pool
 from upswing.envs.contract import Fault, blaming
 from upswing.envs.independence import Disturbance, compare_copies
+from upswing.envs.open import OpenEnv
 from upswing.envs.restarts import Restarts
 from upswing.envs.shares import LocalShare, Share, WorkerShare
-from upswing.envs.source import Source
 from upswing.envs.split_pool import SplitPool
 from upswing.envs.vector_pool import VectorPool
 from upswing.envs.wrappers import rescaling_wrappers
@@ -40,7 +40,7 @@ _COMPARED_STEPS, _COMPARED_SECONDS = 5, 0.25
 
 
 def open_pool(
-    source: Source, lanes: int, steps: int = _COMPARED_STEPS, warn: Callable[[str], None] | None = None
+    source: OpenEnv, lanes: int, steps: int = _COMPARED_STEPS, warn: Callable[[str], None] | None = None
 ) -> SplitPool:
     """A pool whose copies have been seen, for up to `steps` steps, not to disturb each other."""
     warn = warn or (lambda message: logging.getLogger("upswing").warning(f"{source.name}: {message}"))
@@ -75,7 +75,7 @@ def open_pool(
     return pool
 
 
-def make_copies(source: Source, lanes: int) -> SplitPool:
+def make_copies(source: OpenEnv, lanes: int) -> SplitPool:
     if source.kind == "vector":
         return around(source, VectorPool(source.env, source.layouts))
     form, timeout = source.form, source.settings.worker_timeout
@@ -103,13 +103,13 @@ def make_copies(source: Source, lanes: int) -> SplitPool:
         raise Fault(f"{fault}{copies}").at(source.name, "while being copied") from fault.__cause__
 
 
-def around(source: Source, pool: Any) -> SplitPool:
+def around(source: OpenEnv, pool: Any) -> SplitPool:
     """A pool of envs that are already made, and so cannot be made again."""
     share = LocalShare(slice(0, pool.lanes), lambda: pool, source.name, source.settings.worker_timeout)
     return SplitPool(source.name, source.form, [share], Restarts(0, source.restarts.possible))
 
 
-def _choose_workers(source: Source, lanes: int) -> tuple[int, bool]:
+def _choose_workers(source: OpenEnv, lanes: int) -> tuple[int, bool]:
     """How many workers to start, and whether this process steps a share beside them."""
     wanted = source.settings.workers
     if wanted and os.name != "posix":
@@ -131,11 +131,11 @@ def _choose_workers(source: Source, lanes: int) -> tuple[int, bool]:
     return shares - kept, kept
 
 
-def _can_have_workers(source: Source) -> bool:
+def _can_have_workers(source: OpenEnv) -> bool:
     return os.name == "posix" and source.kind != "vector" and source.maker is not None and source.maker.can_travel()
 
 
-def _needs_comparing(source: Source, pool: SplitPool) -> bool:
+def _needs_comparing(source: OpenEnv, pool: SplitPool) -> bool:
     if pool.lanes == 1 or pool.arrangement in source.compared:
         return False
     if source.kind != "vector":

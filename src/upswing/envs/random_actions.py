@@ -6,13 +6,13 @@ import numpy as np
 
 from upswing.core.spaces import MASK, Arrays, Layout, Leaf
 from upswing.envs.agents_pool import by_env
-from upswing.envs.layouts import Layouts
-from upswing.envs.roster import Roster
+from upswing.envs.groups import AgentGroups
+from upswing.envs.spec import AgentSpec
 
 
-def random_step(form: Layouts | Roster, observation: Any, envs: int, rng: np.random.Generator) -> Any:
+def random_step(form: AgentSpec | AgentGroups, observation: Any, envs: int, rng: np.random.Generator) -> Any:
     """Actions for a step of a pool, of one agent or of several."""
-    if isinstance(form, Layouts):
+    if isinstance(form, AgentSpec):
         return random_actions(form.action, observation, rng)
     groups = form.groups.items()
     return {name: by_env(random_actions(group.layouts.action, observation[name], rng), envs) for name, group in groups}

@@ -14,7 +14,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from upswing.core import references
 from upswing.core.errors import EnvError, import_extra
 
-OWN_ENVS = {"upswing/Drone-v0": EnvSpec("upswing/Drone-v0", "upswing.envs.drone:Drone")}
+OWN_ENVS = {"upswing/Drone-v0": EnvSpec("upswing/Drone-v0", "upswing.envs.tasks.drone:Drone")}
 """JAX envs with an id. They stay out of Gymnasium's registry, which is global."""
 # Packages that register their ids when imported: the module, its extra, and ids that can only be its own.
 _PACKAGES = (

@@ -7,14 +7,10 @@ from typing import Any, Protocol
 
 from upswing.core.child import Child
 from upswing.core.errors import describe_exception
-from upswing.core.watch import Watch
+from upswing.core.watch import Watch, stalled
 from upswing.envs.contract import Fault
 
 START_SECONDS, _CLOSE_SECONDS = 120.0, 2.0
-
-
-def stalled(seconds: float) -> str:
-    return f"stalled: no answer in {seconds:g} s. If it is only slow, raise worker_timeout."
 
 
 class Share(Protocol):

@@ -7,13 +7,13 @@ import jax
 
 from upswing.core.errors import EnvError
 from upswing.core.spaces import MASK, MASK_KEY
-from upswing.envs.source import Source
+from upswing.envs.open import OpenEnv
 
 
 class SteppedJaxEnv(gymnasium.Env):
     render_mode = "rgb_array"
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: OpenEnv) -> None:
         self.source = source
         self.observation_space, self.action_space = source.space("observation"), source.space("action")
         self.metadata = getattr(source.env, "metadata", {})

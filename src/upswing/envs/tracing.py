@@ -8,17 +8,17 @@ import jax
 from upswing.core.clock import Clock
 from upswing.core.programs import Program
 from upswing.envs.attributes import Attributes
-from upswing.envs.classic import BUILT_IN
 from upswing.envs.contract import Fault, blaming
 from upswing.envs.jax_env import CompiledEnv
-from upswing.envs.layouts import Layouts
+from upswing.envs.spec import AgentSpec
+from upswing.envs.tasks import BUILT_IN
 
 # One object per built-in task, so that a second run in this process traces nothing again.
 _built_in: dict[tuple[Any, ...], CompiledEnv] = {}
 
 
 class TracedEnv:
-    def __init__(self, env: Any, name: str, layouts: Layouts, time_limit: int | None) -> None:
+    def __init__(self, env: Any, name: str, layouts: AgentSpec, time_limit: int | None) -> None:
         self.env, self.name, self.layouts, self.time_limit = env, name, layouts, time_limit
         with blaming(name, "while being traced"):
             self._compiled = self._trace()

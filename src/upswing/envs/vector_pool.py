@@ -12,7 +12,7 @@ from upswing.core.errors import EnvError
 from upswing.core.spaces import MASK, MASK_KEY, Arrays
 from upswing.envs.contract import Fault, Transition, unpack_reset, unpack_step
 from upswing.envs.info import InfoHistory, InfoTotals
-from upswing.envs.layouts import MASK_METHOD, NO_LEGAL_ACTION, Layouts, MaskSource, first_info
+from upswing.envs.spec import MASK_METHOD, NO_LEGAL_ACTION, AgentSpec, MaskSource, first_info
 
 _ENVPOOL_BOOKKEEPING = ("env_id", "elapsed_step")
 
@@ -47,7 +47,7 @@ def mask_source(env: Any) -> MaskSource | None:
 
 
 class VectorPool:
-    def __init__(self, env: Any, layouts: Layouts) -> None:
+    def __init__(self, env: Any, layouts: AgentSpec) -> None:
         self.env, self.layouts = env, layouts
         self.lanes, self.mode = lanes_of(env), autoreset_mode(env)
         self._restarting = np.zeros(self.lanes, bool)

@@ -11,7 +11,7 @@ from typing import Any
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from upswing.core.errors import EnvError
-from upswing.envs.source import Source
+from upswing.envs.open import OpenEnv
 
 # Gymnasium, Stable-Baselines3, Tianshou and their copies all keep running statistics under these names.
 _STATISTICS = {"obs_rms", "ob_rms", "return_rms", "ret_rms", "reward_rms"}
@@ -19,7 +19,7 @@ _CLIPS = {"ClipReward", "ClipRewardEnv"}
 _KNOWN = {*_CLIPS, "NormalizeObservation", "NormalizeReward"}
 
 
-def require_raw(source: Source, trained_through: bool) -> None:
+def require_raw(source: OpenEnv, trained_through: bool) -> None:
     """A policy that was `trained_through` such wrappers cannot do without them, so there they only get a warning."""
     if not (names := " and ".join(rescaling_wrappers(source.env))):
         return

@@ -33,7 +33,7 @@ class StatefulPolicy:
 
     def act(self, observation: Any, mask: Any = None, sample: bool = False, *, seed: int | None = None) -> Any:
         """As `Policy.act`. Call it once for each step, in order."""
-        policy, recall = self._policy, self._policy.recall
+        policy, recall = self._policy, self._policy.history
         arrays, batched = _read(policy.encoder.layout, observation)
         rows = len(next(iter(arrays.values())))
         if self._past is None or not recall:

@@ -13,8 +13,8 @@ from upswing.maths.distributions import Joint, RawAction
 from upswing.networks.critics import Critic, CriticDesign, create_critic
 from upswing.networks.encoder import Encoder, Images, side_by_side
 from upswing.networks.layers import Builder
-from upswing.networks.memory import Runs
 from upswing.networks.policy import Memory, Policy, rows_of
+from upswing.networks.recurrent import Sequences
 
 
 class Inputs(NamedTuple):
@@ -27,7 +27,7 @@ class Inputs(NamedTuple):
     mask: Any
     memory: Memory
     """As it was before each step, when the step was taken."""
-    runs: Runs | None = None
+    runs: Sequences | None = None
     hidden: Float[Array, "n width"] | None = None
     reading: Array | None = None
     """With `hidden`, the work that `Agent.read` has already done."""

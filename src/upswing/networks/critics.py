@@ -16,7 +16,7 @@ from upswing.networks.encoder import Encoder
 from upswing.networks.heads import ChoiceHead
 from upswing.networks.layers import Body, Builder, Dense
 from upswing.networks.policy import Policy
-from upswing.networks.vision import Eye
+from upswing.networks.vision import ConvEncoder
 
 States = Float[Array, "n size"]
 Reading = Float[Array, "n read"]
@@ -40,7 +40,7 @@ class ValueCritic(eqx.Module):
 
     body: Body
     output: Dense
-    eyes: tuple[Eye, ...]
+    eyes: tuple[ConvEncoder, ...]
 
     def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> None:
         return None
@@ -63,7 +63,7 @@ class ExactQCritic(eqx.Module):
 
     body: Body
     output: Dense
-    eyes: tuple[Eye, ...]
+    eyes: tuple[ConvEncoder, ...]
 
     def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> Float[Array, "n actions"]:
         return jnp.exp(old.parts[0].log_probs[:, 0])
@@ -86,7 +86,7 @@ class SampledQCritic(eqx.Module):
 
     body: Body
     output: Dense
-    eyes: tuple[Eye, ...]
+    eyes: tuple[ConvEncoder, ...]
     samples: int = eqx.field(static=True)
     forecaster: Dense | None = None
 
@@ -126,10 +126,10 @@ def create_critic(policy: Policy, privileged: Encoder | None, design: CriticDesi
     exact = design.action_values and isinstance(first, ChoiceHead) and len(first.choices) == 1
     sampled = design.action_values and not exact
     pictures = (*(() if design.shared_trunk else policy.encoder.pictures), *(privileged.pictures if privileged else ()))
-    eyes = tuple(Eye.create(picture, builder) for picture in pictures)
+    eyes = tuple(ConvEncoder.create(picture, builder) for picture in pictures)
     extra = sum(eye.width for eye in eyes) + (privileged.size if privileged else 0)
     extra += sum(head.described_size for head in policy.heads) if sampled else 0
-    width = policy.actor.body.width if design.shared_trunk else policy.encoder.size + policy.recall.width
+    width = policy.actor.body.width if design.shared_trunk else policy.encoder.size + policy.history.width
     body: Body
     if design.normalised_sizes is not None:
         body = builder.normalised_mlp(width + extra, design.normalised_sizes)

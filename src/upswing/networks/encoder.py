@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, Scalar
 from upswing.core.spaces import Arrays, Layout, Leaf
 from upswing.maths.outliers import LARGEST, OutlierHistory, UsualRange, compress
 from upswing.maths.statistics import Moments
-from upswing.networks.vision import Eye, Picture, Range
+from upswing.networks.vision import ConvEncoder, ImageLeaf, Range
 
 KNEE = 10.0
 # An offset of this many times a reading's spread takes three of float32's seven digits.
@@ -38,9 +38,9 @@ def encoded_size(leaves: Sequence[Leaf]) -> int:
 
 
 @functools.cache
-def sort_leaves(layout: Layout, frames: int, convolve: bool) -> tuple[tuple[Leaf, ...], tuple[Picture, ...]]:
+def sort_leaves(layout: Layout, frames: int, convolve: bool) -> tuple[tuple[Leaf, ...], tuple[ImageLeaf, ...]]:
     """The leaves that become features, and those that are images."""
-    pictures = {leaf: picture for leaf in layout.leaves if convolve and (picture := Picture.of(leaf, frames))}
+    pictures = {leaf: picture for leaf in layout.leaves if convolve and (picture := ImageLeaf.of(leaf, frames))}
     return tuple(leaf for leaf in layout.leaves if leaf not in pictures), tuple(pictures.values())
 
 
@@ -78,7 +78,7 @@ class Encoder(eqx.Module):
         return sort_leaves(self.layout, self.frames, self.convolve)[0]
 
     @property
-    def pictures(self) -> tuple[Picture, ...]:
+    def pictures(self) -> tuple[ImageLeaf, ...]:
         return sort_leaves(self.layout, self.frames, self.convolve)[1]
 
     @property
@@ -128,7 +128,7 @@ class Encoder(eqx.Module):
             return [own.scale(x, tail) for own, x, tail in zip(self.ranges, shaped, tails, strict=True)]
         return [x.astype(jnp.float32) for x in shaped]
 
-    def look(self, eyes: Sequence[Eye], images: Images) -> list[Array]:
+    def look(self, eyes: Sequence[ConvEncoder], images: Images) -> list[Array]:
         return [eye(x) for eye, x in zip(eyes, self.scaled(images), strict=True)]
 
     def observe(self, observation: Arrays, valid: Bool[Array, "time lane"]) -> "Encoder":

@@ -15,10 +15,10 @@ from upswing.maths.distributions import Joint, RawAction
 from upswing.networks.acting import StatefulPolicy
 from upswing.networks.encoder import Encoder, Images, side_by_side
 from upswing.networks.heads import BoxHead, Head, heads_of
+from upswing.networks.history import History
 from upswing.networks.layers import MLP, Body, Builder, Dense
-from upswing.networks.memory import GRU, Runs
-from upswing.networks.recall import Recall
-from upswing.networks.vision import Eye
+from upswing.networks.recurrent import GRU, Sequences
+from upswing.networks.vision import ConvEncoder
 from upswing.settings.run import INITIAL_STD
 
 Memory = Float[Array, "n width"] | None
@@ -30,7 +30,7 @@ class Actor(eqx.Module):
     body: Body
     output: Dense
     log_std: Float[Array, " d"]
-    eyes: tuple[Eye, ...]
+    eyes: tuple[ConvEncoder, ...]
     memory: GRU | None
 
 
@@ -53,7 +53,7 @@ class Policy(eqx.Module):
         frames = settings.frame_stack or 1
         encoder = Encoder.create(observation, settings.normalise_observations, frames, settings.convolve)
         heads = heads_of(action, settings.distribution, settings.rescale_actions)
-        eyes = tuple(Eye.create(picture, builder) for picture in encoder.pictures)
+        eyes = tuple(ConvEncoder.create(picture, builder) for picture in encoder.pictures)
         body = builder.body(encoder.size + sum(eye.width for eye in eyes))
         memory = GRU.create(body.width, builder) if settings.memory == "gru" else None
         # With a zero output the first rollout does not depend on the normaliser, which has seen nothing yet.
@@ -72,7 +72,7 @@ class Policy(eqx.Module):
         `mask` is true for each legal option of the discrete actions, laid side by side. With `sample` the action
         is drawn from the policy, repeatably if `seed` is given; otherwise it is the deterministic one.
         """
-        if self.recall:
+        if self.history:
             raise UpswingError(
                 "This policy depends on earlier steps. Use actor = policy.stateful(), then actor.act(observation) at "
                 "each step and actor.reset() between episodes."
@@ -88,8 +88,8 @@ class Policy(eqx.Module):
         return self.encoder.constant_inputs()
 
     @property
-    def recall(self) -> Recall:
-        return Recall(self.encoder.frames, self.actor.memory.width if self.actor.memory else 0)
+    def history(self) -> History:
+        return History(self.encoder.frames, self.actor.memory.width if self.actor.memory else 0)
 
     @property
     def heads(self) -> tuple[Head, ...]:
@@ -115,7 +115,9 @@ class Policy(eqx.Module):
             "rescale_actions": self.rescale_actions,
         }
 
-    def hidden(self, features: Array | None, images: Images, memory: Memory, runs: Runs | None) -> tuple[Array, Memory]:
+    def hidden(
+        self, features: Array | None, images: Images, memory: Memory, runs: Sequences | None
+    ) -> tuple[Array, Memory]:
         """What the output layer reads, and the next memory. The memory is added to the last hidden layer."""
         hidden = self.actor.body(side_by_side(features, *self.encoder.look(self.actor.eyes, images)))
         if self.actor.memory is None or memory is None:

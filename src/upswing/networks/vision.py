@@ -19,7 +19,7 @@ _LEAST_SIDE, _LEAST_GREY_SIDE = 5, 16
 _PICTURE_SIDE, _LARGEST_MAP_SIDE = 36, 12
 
 
-class Picture(NamedTuple):
+class ImageLeaf(NamedTuple):
     """An image leaf, whose frames and any leading axis count as more channels."""
 
     name: str
@@ -31,7 +31,7 @@ class Picture(NamedTuple):
     in_bytes: bool
 
     @classmethod
-    def of(cls, leaf: Leaf, frames: int) -> "Picture | None":
+    def of(cls, leaf: Leaf, frames: int) -> "ImageLeaf | None":
         if leaf.discrete or len(leaf.shape) not in (2, 3, 4):
             return None
         if len(leaf.shape) == 2:
@@ -110,7 +110,7 @@ class Range(NamedTuple):
         return jnp.clip(scaled, -1.0, 2.0) if tail is None else compress(scaled, -1.0, 2.0, tail)
 
 
-class Eye(eqx.Module):
+class ConvEncoder(eqx.Module):
     """Convolutions and one dense layer. For an 84×84 picture they are those of Mnih et al. 2016."""
 
     convolutions: tuple[Dense, ...]
@@ -119,7 +119,7 @@ class Eye(eqx.Module):
     """Each convolution's size and stride."""
 
     @classmethod
-    def create(cls, picture: Picture, builder: Builder) -> "Eye":
+    def create(cls, picture: ImageLeaf, builder: Builder) -> "ConvEncoder":
         sides, channels, base = np.array([picture.height, picture.width]), picture.channels, builder.settings.conv_width
         is_picture = sides.min() >= _PICTURE_SIDE
         convolutions: list[Dense] = []

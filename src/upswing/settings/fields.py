@@ -10,12 +10,14 @@ from collections.abc import Callable
 from typing import Any, Literal, get_args, get_origin
 
 from upswing.core.errors import SettingError, nearest
+from upswing.core.types import Table
 from upswing.settings import literals
 from upswing.settings.schedule import Schedule
 
 Code = str | Callable[..., Any]
 """A function or class, or its name as `file.py:Name` or `package.module:Name`."""
 
+Group = typing.TypeVar("Group")
 _LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
 
 
@@ -90,6 +92,12 @@ def settings_of(group: type) -> dict[str, Setting]:
         help, limits = field.metadata.get("help", ""), field.metadata.get("limits", {})
         found[field.name] = Setting(field.name, kind, optional, default, help, limits)
     return found
+
+
+def parse_group(group: type[Group], values: Table, schedules: bool = False) -> Group:
+    """Build a dataclass of settings from those of `values` that belong to it. With `schedules`, a float may be one."""
+    known = settings_of(typing.cast(type, group))
+    return group(**{name: one.parse(values.get(name, one.default), schedules) for name, one in known.items()})
 
 
 def _is_text_with(value: Any, part: str) -> bool:

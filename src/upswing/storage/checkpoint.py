@@ -3,25 +3,13 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from upswing.algorithms.novelty import Novelty
 from upswing.collect.collector import CollectorState
 from upswing.core.clock import Clock
 from upswing.core.errors import StorageError
-from upswing.maths.returns import RewardScaler
-from upswing.maths.reward_limit import RewardLimit
-from upswing.networks.agent import Agent
 from upswing.storage.migration import fill_migrated
 from upswing.storage.tensors import Tensors, name_arrays, read_tensors, write_tensors
 
 FORMAT_VERSION = 2
-
-
-class LearnerState(NamedTuple):
-    agent: Agent
-    algorithm: Any
-    rewards: RewardScaler
-    novelty: Novelty | None = None
-    reward_limit: RewardLimit | None = None
 
 
 class RunState(NamedTuple):

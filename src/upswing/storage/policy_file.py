@@ -101,7 +101,7 @@ def _unpack(
         layouts = (Layout.from_json(header[role]) for role in ("observation", "action"))
         blank = Policy.create(next(layouts), next(layouts), Builder(settings, None), header["masked"])
         policy, stored = fill_migrated(blank, header, tensors, f"{prefix}policy"), tensors[f"{prefix}sample.outputs"]
-        like = policy.recall.begin(policy.encoder.centred(policy.encoder.layout.zeros(_SAMPLE_ROWS)))
+        like = policy.history.begin(policy.encoder.centred(policy.encoder.layout.zeros(_SAMPLE_ROWS)))
         outputs, action = _respond(policy, fill_arrays(like, tensors, f"{prefix}sample.observation"), stored)
         expected = stored, fill_arrays(action, tensors, f"{prefix}sample.action")
     except (KeyError, TypeError, ValueError) as error:
@@ -122,7 +122,7 @@ def sample_views(policy: Policy, rows: int) -> Arrays:
         size=(rows, encoder.moments.mean.size)
     )
     ranges = {picture.name: own for picture, own in zip(encoder.pictures, encoder.ranges, strict=True)}
-    sample = policy.recall.begin(encoder.centred(encoder.layout.zeros(rows)))
+    sample = policy.history.begin(encoder.centred(encoder.layout.zeros(rows)))
     for leaf in encoder.layout.leaves:
         shape, size = sample[leaf.name].shape, encoder.frames * leaf.size
         if leaf.discrete:

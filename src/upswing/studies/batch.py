@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from upswing.jobs.result import SeedResult
 from upswing.storage import run_folder
 from upswing.studies.executor import Executor, open_executor
 from upswing.studies.recipe import Recipe
 from upswing.training.progress import Show, show_progress
-from upswing.training.seed_result import SeedResult
 from upswing.training.signals import Terminated, stop_signals
 
 _log = logging.getLogger("upswing")

@@ -17,14 +17,14 @@ import distributed
 import upswing
 from upswing.core.child import Child
 from upswing.core.errors import UpswingError, describe_exception
+from upswing.jobs.local import RunPool
+from upswing.jobs.result import SeedResult
 from upswing.settings.run import PATH_SETTINGS
 from upswing.storage import run_folder
 from upswing.storage.config_file import read_config
 from upswing.storage.files import write_atomically, writing
 from upswing.storage.policy_file import rename_network
 from upswing.studies.recipe import Recipe
-from upswing.training.run_pool import RunPool
-from upswing.training.seed_result import SeedResult
 
 Files = dict[str, bytes]
 """By name. A run's are in the order of `run_folder.own_files`."""

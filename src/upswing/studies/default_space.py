@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from upswing.algorithms.registry import ALGORITHMS
-from upswing.envs.source import open_source
+from upswing.envs.open import open_env
 from upswing.settings.fields import Setting, settings_of
 from upswing.settings.schedule import Schedule
 from upswing.storage.config_file import read_toml
@@ -91,9 +91,8 @@ def _reads(part: Any, name: str) -> bool:
 
 
 def _has_box_actions(config: Config) -> bool:
-    with contextlib.closing(open_source(config.env, config.env_settings)) as source:
-        groups = source.roster.learners.values() if source.kind == "agents" else [source]
-        return any(not leaf.discrete for group in groups for leaf in group.layouts.action.leaves)
+    with contextlib.closing(open_env(config.env, config.env_settings)) as source:
+        return any(not leaf.discrete for spec, _ in source.learner_specs for leaf in spec.action.leaves)
 
 
 def _within_budget(lengths: list[int], config: Config) -> list[int]:

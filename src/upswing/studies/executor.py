@@ -8,11 +8,11 @@ from typing import Any, Protocol
 
 from upswing.core.errors import SettingError, import_extra
 from upswing.core.machine import available_cores, available_memory
+from upswing.jobs.local import Note, RunPool
+from upswing.jobs.result import SeedResult
 from upswing.settings.fields import Setting
 from upswing.storage import run_folder
 from upswing.studies.recipe import Recipe
-from upswing.training.run_pool import Note, RunPool
-from upswing.training.seed_result import SeedResult
 
 _WORKERS = Setting("workers", int, True, None, "", {"at_least": 1, "at_most": 1024})
 # A process with JAX, an env and a run of the usual size.

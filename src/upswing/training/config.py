@@ -12,7 +12,7 @@ from upswing.algorithms.registry import ALGORITHMS, find_algorithm
 from upswing.core import references
 from upswing.core.errors import SettingError, nearest
 from upswing.settings.algorithms import DEFAULT_ALGORITHM
-from upswing.settings.fields import settings_of
+from upswing.settings.fields import parse_group, settings_of
 from upswing.settings.presets import preset_for
 from upswing.settings.run import ENV_SETTINGS, INITIAL_STD, RANDOM_OPPONENT, EnvSettings, NetworkSettings, RunSettings
 from upswing.storage.config_file import read_config, storable
@@ -126,9 +126,7 @@ def resolve_config(given: dict[str, Any], file: str | os.PathLike[str] | None = 
 
 def build(group: type, values: dict[str, Any]) -> Any:
     """One group of settings, from those of `values` that belong to it."""
-    schedules, known = issubclass(group, Algorithm), settings_of(group)
-    wanted = {name: values.get(name, setting.default) for name, setting in known.items()}
-    return group(**{name: known[name].parse(value, schedules) for name, value in wanted.items()})
+    return parse_group(group, values, schedules=issubclass(group, Algorithm))
 
 
 def _warm_up(wanted: int | None, steps: int) -> int:

@@ -20,22 +20,23 @@ from upswing.core.errors import EnvError, SettingError, StorageError
 from upswing.core.seeding import Stream, stream_key
 from upswing.envs import saved_state
 from upswing.envs.check import inspect_env
-from upswing.envs.layouts import Layouts
 from upswing.envs.lone_pool import LonePool
-from upswing.envs.source import Source
+from upswing.envs.open import OpenEnv
+from upswing.envs.spec import AgentSpec
 from upswing.envs.wrappers import require_raw
+from upswing.inference.evaluate import load_opponent, log_restarts, open_for_policy
+from upswing.learning.learner import Learner
+from upswing.learning.state import LearnerState
 from upswing.maths.returns import RewardScaler
 from upswing.networks.agent import Agent
 from upswing.networks.heads import require_resolution
 from upswing.networks.layers import Builder
 from upswing.networks.policy import Policy
-from upswing.storage.checkpoint import Checkpoint, LearnerState, RunState
+from upswing.storage.checkpoint import Checkpoint, RunState
 from upswing.storage.metrics import read_metrics
 from upswing.storage.run_folder import METRICS
 from upswing.training.config import Config
-from upswing.training.evaluation import load_opponent, log_restarts, open_for_policy
-from upswing.training.learner import Learner
-from upswing.training.memory import refuse_oversized
+from upswing.training.footprint import refuse_oversized
 from upswing.training.warm_start import warm_start
 
 _TIMED_STEPS, _TIMED_SECONDS = 3, 0.5
@@ -55,7 +56,7 @@ class Engine:
     def __init__(
         self,
         config: Config,
-        source: Source,
+        source: OpenEnv,
         eval_env: Any,
         resources: contextlib.ExitStack,
         resuming: bool,
@@ -90,7 +91,7 @@ class Engine:
         self.learner = self.create_learner(self.source.layouts, self.config.algorithm.num_envs, resuming)
         return self.learner.first.agent.policy
 
-    def create_learner(self, layouts: Layouts, lanes: int, resuming: bool, index: int = 0) -> Learner:
+    def create_learner(self, layouts: AgentSpec, lanes: int, resuming: bool, index: int = 0) -> Learner:
         config, algorithm = self.config, self.config.algorithm.with_values({"num_envs": lanes})
         if not resuming:
             require_resolution(layouts.action)
@@ -197,7 +198,7 @@ class Engine:
     def renew_evaluation(self) -> None:
         self._scorer.renew()
 
-    def _check(self, source: Source) -> float:
+    def _check(self, source: OpenEnv) -> float:
         """Tracing checks a compiled env, and a host env is stepped a few times. Gives the time of a step."""
         if source.kind == "compiled":
             source.compiled  # noqa: B018
@@ -212,7 +213,7 @@ class Engine:
                 _log.warning(f"{source.name}: {message}")
         return 1 / (report.steps_per_second or np.inf)
 
-    def _open_eval_env(self, eval_env: Any, policy: Any, resources: contextlib.ExitStack) -> Source:
+    def _open_eval_env(self, eval_env: Any, policy: Any, resources: contextlib.ExitStack) -> OpenEnv:
         # env_kwargs belong to the training env's constructor.
         own = {} if eval_env != self.config.env else self.config.env_settings.env_kwargs
         evaluated = open_for_policy(eval_env, policy, dataclasses.replace(self.config.env_settings, env_kwargs=own))

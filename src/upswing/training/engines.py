@@ -7,7 +7,7 @@ from typing import Any
 from upswing.core.clock import Clock
 from upswing.core.errors import SettingError
 from upswing.core.programs import start_backend
-from upswing.envs.source import open_source
+from upswing.envs.open import open_env
 from upswing.envs.wrappers import require_raw
 from upswing.training.config import Config
 from upswing.training.engine import Engine
@@ -23,7 +23,7 @@ def open_engine(
         )
     clock = Clock()
     start_backend()
-    source = open_source(config.env, config.env_settings)
+    source = open_env(config.env, config.env_settings)
     resources.callback(source.close)
     require_raw(source, trained_through=resuming)
     network = dataclasses.replace(config.network, frame_stack=config.network.frame_stack or source.usual_frames)

@@ -12,9 +12,9 @@ from upswing.analysis.gap import Gap
 from upswing.collect.scoring import Evaluation
 from upswing.core.errors import UpswingError
 from upswing.core.spaces import MASK, MASK_KEY, STATE, Arrays, Layout
+from upswing.learning.state import LearnerState
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
-from upswing.storage.checkpoint import LearnerState
 from upswing.training.delivery import Delivery
 
 
@@ -77,7 +77,7 @@ class Run:
         layout.write(observation, arrays, 0)
         if policy.masked and isinstance(observation, Mapping) and MASK_KEY in observation:
             arrays[MASK] = policy.action_layout.read_mask(observation[MASK_KEY])[None]
-        return float(_value(self._learner, self._learner.agent.centred(policy.recall.begin(arrays))))
+        return float(_value(self._learner, self._learner.agent.centred(policy.history.begin(arrays))))
 
 
 @jax.jit

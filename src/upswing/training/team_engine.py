@@ -8,12 +8,13 @@ from upswing.collect.episodes import Episodes, follow_episodes
 from upswing.collect.team import Policies, TeamCollector
 from upswing.core.errors import SettingError
 from upswing.core.seeding import Stream, child_key
-from upswing.envs.roster import OPPONENT, SHARED
+from upswing.envs.groups import OPPONENT, SHARED
+from upswing.inference.evaluate import load_opponent
+from upswing.learning.state import LearnerState
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
-from upswing.storage.checkpoint import LearnerState, RunState
+from upswing.storage.checkpoint import RunState
 from upswing.training.engine import Engine, episode_columns
-from upswing.training.evaluation import load_opponent
 from upswing.training.self_play import Snapshots
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 from jaxtyping import Array, PRNGKeyArray
 
-from upswing.envs.classic.common import Step, symmetric_box
+from upswing.envs.tasks.common import Step, symmetric_box
 
 _LEFT, _RIGHT, _MAX_SPEED, _GRAVITY = -1.2, 0.6, 0.07, 0.0025
 

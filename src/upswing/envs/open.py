@@ -13,17 +13,17 @@ from upswing.core.errors import EnvError, SettingError
 from upswing.core.spaces import MASK_KEY
 from upswing.core.watch import Watch
 from upswing.envs import atari
-from upswing.envs.classic import BUILT_IN
+from upswing.envs.groups import AgentGroups, read_roster
 from upswing.envs.gymnax_env import GymnaxEnv, is_gymnax
 from upswing.envs.jax_env import CompiledEnv
-from upswing.envs.layouts import MASK_METHOD, Layouts, MaskSource, attribute_of, first_info
 from upswing.envs.local_pool import close_env
 from upswing.envs.maker import Maker, with_time_limit
 from upswing.envs.registry import OWN_ENVS, PORT_FROM_GYM, find_spec
 from upswing.envs.restarts import Restarts
-from upswing.envs.roster import Roster, read_roster
 from upswing.envs.shares import START_SECONDS
+from upswing.envs.spec import MASK_METHOD, AgentSpec, MaskSource, attribute_of, first_info
 from upswing.envs.split_pool import Arrangement
+from upswing.envs.tasks import BUILT_IN
 from upswing.envs.tracing import TracedEnv
 from upswing.envs.vector_pool import is_envpool, lanes_of, mask_source
 from upswing.settings.run import EnvSettings
@@ -32,7 +32,7 @@ Kind = Literal["compiled", "host", "vector", "agents"]
 
 
 @dataclass
-class Source:
+class OpenEnv:
     name: str
     kind: Kind
     env: Any
@@ -63,9 +63,9 @@ class Source:
         return space
 
     @functools.cached_property
-    def layouts(self) -> Layouts:
+    def layouts(self) -> AgentSpec:
         with Watch(self.name, self.settings.worker_timeout):
-            return Layouts.of(self.space("observation"), self.space("action"), self.settings, self._find_mask)
+            return AgentSpec.of(self.space("observation"), self.space("action"), self.settings, self._find_mask)
 
     @functools.cached_property
     def restarts(self) -> Restarts:
@@ -73,13 +73,20 @@ class Source:
         return Restarts(self.settings.env_restarts if possible else 0, possible)
 
     @functools.cached_property
-    def roster(self) -> Roster:
+    def roster(self) -> AgentGroups:
         """In place of `layouts`, where there are several agents."""
         with Watch(self.name, self.settings.worker_timeout):
             return read_roster(self.env, self.name, self.settings, self.agent_keys)
 
     @property
-    def form(self) -> Layouts | Roster:
+    def learner_specs(self) -> list[tuple[AgentSpec, int]]:
+        """For each policy that learns, its agents' spaces and how many agents of one env share it."""
+        if self.kind == "agents":
+            return [(group.layouts, len(group.agents)) for group in self.roster.learners.values()]
+        return [(self.layouts, 1)]
+
+    @property
+    def form(self) -> AgentSpec | AgentGroups:
         return self.roster if self.kind == "agents" else self.layouts
 
     @property
@@ -114,7 +121,7 @@ class Source:
         return "info" if self.kind == "host" and MASK_KEY in first_info(self.env) else None
 
 
-def open_source(env: Any, settings: EnvSettings, render_mode: str | None = None) -> Source:
+def open_env(env: Any, settings: EnvSettings, render_mode: str | None = None) -> OpenEnv:
     name, limit, maker = references.short_name(env), settings.max_episode_steps, None
     if isinstance(env, str) and env in OWN_ENVS:
         maker = Maker(name, OWN_ENVS[env].entry_point, settings.env_kwargs, limit)
@@ -124,7 +131,7 @@ def open_source(env: Any, settings: EnvSettings, render_mode: str | None = None)
         is_classic = spec.id in BUILT_IN and "gymnasium.envs.classic_control" in str(spec.entry_point)
         is_plain = not (settings.env_kwargs or spec.additional_wrappers or spec.kwargs.keys() - {"render_mode"})
         if is_classic and is_plain and settings.backend == "auto":
-            return _fitting(Source(name, "compiled", BUILT_IN[spec.id](), None, settings, limit))
+            return _fitting(OpenEnv(name, "compiled", BUILT_IN[spec.id](), None, settings, limit))
         is_atari = settings.atari_protocol and atari.shows_atari_screen(spec, settings.env_kwargs)
         limit = limit or (atari.most_steps(spec, settings.env_kwargs) if is_atari else None)
         maker = Maker(name, spec, settings.env_kwargs, limit, is_atari)
@@ -148,10 +155,10 @@ def open_source(env: Any, settings: EnvSettings, render_mode: str | None = None)
             maker.claim(made)
         if not (maker and isinstance(maker.recipe, EnvSpec)):
             made = with_time_limit(made, limit)
-    return _fitting(Source(name, kind, made, maker, settings, limit or _declared_limit(made)))
+    return _fitting(OpenEnv(name, kind, made, maker, settings, limit or _declared_limit(made)))
 
 
-def _fitting(source: Source) -> Source:
+def _fitting(source: OpenEnv) -> OpenEnv:
     for name in ("sharing", "central_critic", "self_play", "opponent"):
         if source.kind != "agents" and getattr(source.settings, name) != getattr(EnvSettings, name):
             source.close()

@@ -20,7 +20,7 @@ NO_LEGAL_ACTION = (
 
 
 @dataclass(frozen=True)
-class Layouts:
+class AgentSpec:
     observation: Layout
     action: Layout
     policy: Layout
@@ -30,7 +30,7 @@ class Layouts:
     @classmethod
     def of(
         cls, observation: Any, action: Any, settings: EnvSettings, find_mask: Callable[[], MaskSource | None]
-    ) -> "Layouts":
+    ) -> "AgentSpec":
         """From the two spaces. `find_mask` is asked only if a mask could apply and the observation has none."""
         actions, keys, hidden = Layout.of(action, "action"), settings.observation_keys, settings.critic_keys
         parts = list(observation.spaces) if isinstance(observation, spaces.Dict) else []

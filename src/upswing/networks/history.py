@@ -11,7 +11,7 @@ from upswing.core.spaces import MASK, MEMORY, Arrays
 
 
 @dataclass(frozen=True)
-class Recall:
+class History:
     """Its methods take batches, of NumPy or of JAX arrays."""
 
     frames: int

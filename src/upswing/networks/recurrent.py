@@ -12,7 +12,7 @@ from upswing.networks.layers import Builder, Dense
 States = Float[Array, "n width"]
 
 
-class Runs(eqx.Module):
+class Sequences(eqx.Module):
     """Says that rows come in runs of `span` consecutive steps of one lane."""
 
     follows: Bool[Array, " n"]
@@ -35,7 +35,7 @@ class GRU(eqx.Module):
     def width(self) -> int:
         return len(self.from_state.weight)
 
-    def __call__(self, x: States, before: States, runs: Runs | None = None) -> States:
+    def __call__(self, x: States, before: States, runs: Sequences | None = None) -> States:
         """The state after each row. A row that follows another starts from that one's result, and not from `before`."""
         driven = self.from_input(x)
         if runs is None:

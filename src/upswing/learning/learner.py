@@ -13,14 +13,14 @@ from upswing.core.clock import Clock
 from upswing.core.errors import DivergenceError, UpswingError, describe_exception
 from upswing.core.programs import Program, as_key
 from upswing.core.rollout import Rollout
-from upswing.envs.layouts import Layouts
+from upswing.envs.spec import AgentSpec
+from upswing.learning.outliers import Reporter, fields_of, find_candidates
+from upswing.learning.state import LearnerState
 from upswing.maths.reward_limit import HEADROOM, RewardLimit, cut_rewards
 from upswing.networks.agent import Agent
 from upswing.networks.encoder import Encoder
 from upswing.networks.focus import carry_over, focus, reward_unit, scale_values, silence_new_inputs, unfocus
 from upswing.settings.schedule import Schedule
-from upswing.storage.checkpoint import LearnerState
-from upswing.training.absurd_values import Reporter, fields_of, find_candidates
 
 
 @jax.tree_util.register_pytree_node_class
@@ -47,8 +47,8 @@ class _Packed:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _init(algorithm: Algorithm, layouts: Layouts, coefficients: _Packed, agent: Agent) -> Any:
-    view = agent.policy.recall.begin(agent.centred(jax.tree.map(jnp.asarray, layouts.blank(1))))
+def _init(algorithm: Algorithm, layouts: AgentSpec, coefficients: _Packed, agent: Agent) -> Any:
+    view = agent.policy.history.begin(agent.centred(jax.tree.map(jnp.asarray, layouts.blank(1))))
     flag, reward = jnp.zeros(1, bool), jnp.zeros(1, jnp.float32)
     distribution, bonus = agent.policy.distribution(view), None if algorithm.novelty_weight is None else reward
     row = Rollout(view, distribution.mode(), distribution, reward, flag, flag, view, flag, bonus=bonus)
@@ -135,7 +135,7 @@ def _with_origins(agent: Agent, rollout: Rollout) -> Agent:
 class Learner:
     """The programs see the algorithm with its floats blanked, so a new value of any of them compiles nothing."""
 
-    def __init__(self, algorithm: Algorithm, layouts: Layouts, first: LearnerState, clock: Clock) -> None:
+    def __init__(self, algorithm: Algorithm, layouts: AgentSpec, first: LearnerState, clock: Clock) -> None:
         """`first` lacks the algorithm's own state, which takes compiling."""
         self.algorithm, self.clock, self._reporter = algorithm, clock, Reporter()
         self.first = first._replace(reward_limit=RewardLimit.around(float(first.rewards.moments.variance[0]) ** 0.5))

@@ -18,12 +18,12 @@ from upswing.core.programs import persistent_cache
 from upswing.core.seeding import Stream, stream_key
 from upswing.envs.agents_pool import local_pool
 from upswing.envs.contract import Fault, blaming
-from upswing.envs.source import Source
+from upswing.envs.open import OpenEnv
 from upswing.envs.stepped import SteppedJaxEnv
+from upswing.inference.evaluate import as_setting, load_opponent, open_pair
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
 from upswing.storage.video import check_video_path, write_video
-from upswing.training.evaluation import as_setting, load_opponent, open_pair
 
 _TINY_SIDE, _ZOOMED_SIDE = 16, 200
 
@@ -74,7 +74,7 @@ def _has_no_display() -> bool:
     return sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"} & os.environ.keys()
 
 
-def _drawable(source: Source, mode: str) -> Any:
+def _drawable(source: OpenEnv, mode: str) -> Any:
     if source.kind == "vector":
         raise EnvError("play takes one env, not a vector env.")
     if source.kind == "compiled" and mode == "human":

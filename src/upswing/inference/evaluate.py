@@ -15,18 +15,17 @@ from upswing.core.errors import EnvError, SettingError, nearest
 from upswing.core.programs import persistent_cache, start_backend
 from upswing.core.seeding import Stream, stream_key
 from upswing.envs.check import CheckReport, check_source
-from upswing.envs.layouts import Layouts
-from upswing.envs.roster import OPPONENT
-from upswing.envs.source import Source, open_source
+from upswing.envs.groups import OPPONENT
+from upswing.envs.open import OpenEnv, open_env
+from upswing.envs.spec import AgentSpec
 from upswing.envs.wrappers import require_raw
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
-from upswing.settings.fields import settings_of
+from upswing.settings.fields import parse_group, settings_of
 from upswing.settings.run import RANDOM_OPPONENT, EnvSettings, RunSettings
 from upswing.storage.config_file import read_config
 from upswing.storage.policy_file import load_policy, policy_path
 from upswing.storage.run_folder import CONFIG
-from upswing.training.config import build
 
 _CHECK_SECONDS = 10.0
 INHERITED_SETTINGS = {"env_kwargs", "max_episode_steps", "atari_protocol", "self_play", "opponent", "env_restarts"}
@@ -74,7 +73,7 @@ def check(env: Any, steps: int = 5000, *, num_envs: int | None = None, **env_set
     """
     num_envs = None if num_envs is None else as_setting("num_envs", num_envs, "eval_episodes")
     steps, settings = as_setting("steps", steps, "steps"), _env_settings({"backend": "gymnasium", **env_settings})
-    with contextlib.closing(open_source(env, settings)) as source:
+    with contextlib.closing(open_env(env, settings)) as source:
         return check_source(source, steps, _CHECK_SECONDS, num_envs)
 
 
@@ -85,7 +84,7 @@ def as_setting(name: str, value: Any, like: str) -> Any:
 
 def open_pair(
     policy: Any, env: Any, env_settings: dict[str, Any], allow_code: bool, render_mode: str | None = None
-) -> tuple[Policy | Team, Source]:
+) -> tuple[Policy | Team, OpenEnv]:
     start_backend()
     stored: dict[str, Any] = {}
     if not isinstance(policy, Policy | Team):
@@ -120,7 +119,7 @@ def open_pair(
     return policy, source
 
 
-def open_for_policy(env: Any, policy: Policy | Team, settings: EnvSettings, render_mode: str | None = None) -> Source:
+def open_for_policy(env: Any, policy: Policy | Team, settings: EnvSettings, render_mode: str | None = None) -> OpenEnv:
     """Open an env on just the observation keys that the policy reads, and make sure that the two fit."""
     policies = list(policy.policies.values()) if isinstance(policy, Team) else [policy]
     fitted = {
@@ -130,7 +129,7 @@ def open_for_policy(env: Any, policy: Policy | Team, settings: EnvSettings, rend
         "central_critic": False,
         "sharing": EnvSettings.sharing,
     }
-    source = open_source(env, dataclasses.replace(settings, **fitted), render_mode)  # type: ignore[arg-type]
+    source = open_env(env, dataclasses.replace(settings, **fitted), render_mode)  # type: ignore[arg-type]
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(source.close)
         if isinstance(policy, Team):
@@ -144,7 +143,7 @@ def open_for_policy(env: Any, policy: Policy | Team, settings: EnvSettings, rend
     return source
 
 
-def load_opponent(source: Source, allow_code: bool = False) -> Policy | None:
+def load_opponent(source: OpenEnv, allow_code: bool = False) -> Policy | None:
     """None for a random one, and where the env has no other side."""
     if source.settings.opponent is None or source.settings.opponent == RANDOM_OPPONENT:
         return None
@@ -157,7 +156,7 @@ def load_opponent(source: Source, allow_code: bool = False) -> Policy | None:
     return opponent
 
 
-def log_restarts(source: Source) -> None:
+def log_restarts(source: OpenEnv) -> None:
     """Those that no later rollout will report."""
     for line in source.restarts.take_lines():
         logging.getLogger("upswing").warning(line)
@@ -179,7 +178,7 @@ def _keys_of(policy: Policy) -> tuple[str, ...]:
     return tuple(leaf.name for leaf in policy.encoder.layout.leaves if leaf.path)
 
 
-def _seat_team(team: Team, source: Source) -> None:
+def _seat_team(team: Team, source: OpenEnv) -> None:
     if source.kind != "agents" or source.settings.opponent:
         raise EnvError("This policy is a team, which plays every agent of its PettingZoo env and takes no opponent.")
     source.settings = dataclasses.replace(source.settings, sharing="none")
@@ -188,7 +187,7 @@ def _seat_team(team: Team, source: Source) -> None:
         _require_fit(team[agent], group.layouts, f"{agent} of {source.name}")
 
 
-def _require_fit(policy: Policy, layouts: Layouts, name: str) -> None:
+def _require_fit(policy: Policy, layouts: AgentSpec, name: str) -> None:
     pairs = {"observation": (policy.encoder.layout, layouts.policy), "action": (policy.action_layout, layouts.action)}
     for role, (ours, theirs) in pairs.items():
         if [leaf.form for leaf in ours.leaves] != [leaf.form for leaf in theirs.leaves]:
@@ -202,4 +201,4 @@ def _env_settings(values: dict[str, Any]) -> EnvSettings:
     known = settings_of(EnvSettings)
     for name in values.keys() - known.keys():
         raise SettingError(f"There is no env setting '{name}'. {nearest(name, known)}")
-    return build(EnvSettings, values)
+    return parse_group(EnvSettings, values)

@@ -1,9 +1,9 @@
 """JAX versions of Gymnasium's classic-control tasks. Their time limits come from Gymnasium's registry."""
 
-from upswing.envs.classic.acrobot import Acrobot
-from upswing.envs.classic.cartpole import CartPole
-from upswing.envs.classic.mountain_car import MountainCar, MountainCarContinuous
-from upswing.envs.classic.pendulum import Pendulum
+from upswing.envs.tasks.acrobot import Acrobot
+from upswing.envs.tasks.cartpole import CartPole
+from upswing.envs.tasks.mountain_car import MountainCar, MountainCarContinuous
+from upswing.envs.tasks.pendulum import Pendulum
 
 BUILT_IN: dict[str, type] = {
     "Acrobot-v1": Acrobot,

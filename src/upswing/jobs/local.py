@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from upswing.core.child import Child
-from upswing.envs.shares import stalled
-from upswing.training.seed_result import SeedResult
+from upswing.core.watch import stalled
+from upswing.jobs.result import SeedResult
 from upswing.training.train import reopen
 
 Note = Callable[[Path, int, float], None]

@@ -94,7 +94,7 @@ def _quiet_converter() -> Iterator[None]:
 
 def ports(policy: Policy) -> tuple[dict[str, Leaf], dict[str, Leaf]]:
     """The file's inputs and outputs by name. ONNX lets no output share an input's name."""
-    stack, width = (policy.encoder.frames,) * (policy.encoder.frames > 1), policy.recall.width
+    stack, width = (policy.encoder.frames,) * (policy.encoder.frames > 1), policy.history.width
     inputs = {x.name: dataclasses.replace(x, shape=(*stack, *x.shape)) for x in policy.encoder.layout.leaves}
     actions, memory = policy.action_layout.leaves, Leaf(MEMORY, (), False, (width,), "float32", (), ())
     if policy.masked:

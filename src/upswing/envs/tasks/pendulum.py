@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from upswing.envs.classic.common import Step, symmetric_box, wrap_angle
+from upswing.envs.tasks.common import Step, symmetric_box, wrap_angle
 
 _DT, _GRAVITY, _MAX_SPEED, _MAX_TORQUE = 0.05, 10.0, 8.0, 2.0
 

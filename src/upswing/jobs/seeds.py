@@ -13,18 +13,18 @@ import jax
 from upswing.core import references
 from upswing.core.errors import SettingError
 from upswing.core.machine import available_cores
+from upswing.jobs.local import RunPool
+from upswing.jobs.result import SeedResult, Tally
+from upswing.jobs.seed_folders import SeedFolders
+from upswing.jobs.vmapped import run_vmapped
 from upswing.settings.fields import Setting
 from upswing.storage import run_folder
 from upswing.storage.config_file import read_config
 from upswing.training.changes import resumed_config
 from upswing.training.config import Config, resolve_config
 from upswing.training.engines import open_engine
-from upswing.training.memory import refuse_oversized
+from upswing.training.footprint import refuse_oversized
 from upswing.training.progress import Show, show_progress
-from upswing.training.run_pool import RunPool
-from upswing.training.seed_folders import SeedFolders
-from upswing.training.seed_result import SeedResult, Tally
-from upswing.training.seed_vmap import run_vmapped
 from upswing.training.signals import Terminated, stop_signals
 from upswing.training.train import PathLike, given
 from upswing.training.user_code import UserCode

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from gymnasium import spaces
 from jaxtyping import Array, PRNGKeyArray
 
-from upswing.envs.classic.common import Step, symmetric_box
+from upswing.envs.tasks.common import Step, symmetric_box
 
 _DT, _GRAVITY, _PUSH = 0.02, 9.8, 10.0
 _MASS, _POLE_MASS, _HALF_LENGTH = 1.1, 0.1, 0.5

@@ -10,7 +10,7 @@ import numpy as np
 
 from upswing.core.errors import EnvError, SettingError, describe_exception
 from upswing.core.spaces import MASK_KEY, STATE, Layout, Leaf
-from upswing.envs.layouts import Layouts, first_info
+from upswing.envs.spec import AgentSpec, first_info
 from upswing.settings.run import EnvSettings
 
 SHARED, OPPONENT = "all", "opponent"
@@ -19,11 +19,11 @@ SHARED, OPPONENT = "all", "opponent"
 @dataclass(frozen=True)
 class Group:
     agents: tuple[Any, ...]
-    layouts: Layouts
+    layouts: AgentSpec
 
 
 @dataclass(frozen=True)
-class Roster:
+class AgentGroups:
     groups: dict[str, Group]
     two_sided: bool = False
     """The groups are the policy and its opponent, which change sides after each episode."""
@@ -38,13 +38,13 @@ class Roster:
         return dict(zip(self.groups, agents[::-1] if swapped else agents, strict=True))
 
 
-def read_roster(env: Any, name: str, settings: EnvSettings, keys: Mapping[str, tuple[str, ...]]) -> Roster:
+def read_roster(env: Any, name: str, settings: EnvSettings, keys: Mapping[str, tuple[str, ...]]) -> AgentGroups:
     """`keys` are the observation keys of the agents for which they are not the settings' own."""
     agents, infos = list(env.possible_agents), first_info(env)
     if not agents or len(set(map(str, agents))) < len(agents):
         raise EnvError(f"{name}.possible_agents must name each agent that can ever appear, once.")
 
-    def layouts(agent: Any) -> Layouts:
+    def layouts(agent: Any) -> AgentSpec:
         own = dataclasses.replace(settings, observation_keys=keys.get(str(agent), settings.observation_keys))
         try:
             spaces = env.observation_space(agent), env.action_space(agent)
@@ -53,7 +53,7 @@ def read_roster(env: Any, name: str, settings: EnvSettings, keys: Mapping[str, t
         # An agent that joins later is taken to be like those that are there at the start.
         known = [infos[agent]] if agent in infos else infos.values()
         has_mask = any(isinstance(info, Mapping) and MASK_KEY in info for info in known)
-        return Layouts.of(*spaces, own, lambda: "info" if has_mask else None)
+        return AgentSpec.of(*spaces, own, lambda: "info" if has_mask else None)
 
     each = {agent: layouts(agent) for agent in agents}
     if settings.central_critic:
@@ -65,13 +65,15 @@ def read_roster(env: Any, name: str, settings: EnvSettings, keys: Mapping[str, t
         return _two_sides(each, name)
     if settings.sharing == "all":
         _require_alike(each, f"sharing = all needs the agents of {name} to have the same spaces")
-        return Roster({SHARED: Group(tuple(agents), each[agents[0]])})
-    return Roster(_by_name(each) if settings.sharing == "group" else {str(a): Group((a,), each[a]) for a in agents})
+        return AgentGroups({SHARED: Group(tuple(agents), each[agents[0]])})
+    return AgentGroups(
+        _by_name(each) if settings.sharing == "group" else {str(a): Group((a,), each[a]) for a in agents}
+    )
 
 
-def _by_name(each: dict[Any, Layouts]) -> dict[str, Group]:
+def _by_name(each: dict[Any, AgentSpec]) -> dict[str, Group]:
     """Namesakes whose spaces differ are groups under their first agents' names."""
-    found: dict[tuple[str, Layouts], list[Any]] = {}
+    found: dict[tuple[str, AgentSpec], list[Any]] = {}
     for agent, layouts in each.items():
         found.setdefault((re.sub(r"[\W_]*\d+$", "", str(agent)) or "agent", layouts), []).append(agent)
     stems = [stem for stem, _ in found]
@@ -81,7 +83,7 @@ def _by_name(each: dict[Any, Layouts]) -> dict[str, Group]:
     }
 
 
-def _two_sides(each: dict[Any, Layouts], name: str) -> Roster:
+def _two_sides(each: dict[Any, AgentSpec], name: str) -> AgentGroups:
     _require_alike(each, f"self_play and opponent need the agents of {name} to have the same spaces")
     sides = [(agent,) for agent in each] if len(each) == 2 else [group.agents for group in _by_name(each).values()]
     if len(sides) != 2 or len(sides[0]) != len(sides[1]):
@@ -90,10 +92,10 @@ def _two_sides(each: dict[Any, Layouts], name: str) -> Roster:
             f"{', '.join(map(str, each))}. Without them, all the groups learn against each other."
         )
     layouts = next(iter(each.values()))
-    return Roster({SHARED: Group(sides[0], layouts), OPPONENT: Group(sides[1], layouts)}, two_sided=True)
+    return AgentGroups({SHARED: Group(sides[0], layouts), OPPONENT: Group(sides[1], layouts)}, two_sided=True)
 
 
-def _require_alike(each: dict[Any, Layouts], rule: str) -> None:
+def _require_alike(each: dict[Any, AgentSpec], rule: str) -> None:
     (first, like), *rest = each.items()
     for agent, layouts in rest:
         if layouts != like:

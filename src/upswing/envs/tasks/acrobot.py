@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from gymnasium import spaces
 from jaxtyping import Array, PRNGKeyArray
 
-from upswing.envs.classic.common import Step, symmetric_box, wrap_angle
+from upswing.envs.tasks.common import Step, symmetric_box, wrap_angle
 
 _DT, _GRAVITY = 0.2, 9.8
 _MAX_SPEEDS = (4 * math.pi, 9 * math.pi)

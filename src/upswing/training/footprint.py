@@ -7,11 +7,11 @@ import numpy as np
 
 from upswing.core.errors import SettingError
 from upswing.core.machine import available_memory
-from upswing.envs.layouts import Layouts
-from upswing.envs.source import Source
+from upswing.envs.open import OpenEnv
+from upswing.envs.spec import AgentSpec
 from upswing.networks.encoder import encoded_size, sort_leaves
 from upswing.networks.layers import Builder, Dense
-from upswing.networks.vision import Eye, Picture
+from upswing.networks.vision import ConvEncoder, ImageLeaf
 from upswing.training.config import Config
 
 # Weights, their flat copy, the gradient and Adam's two moments, before and after an update.
@@ -33,12 +33,12 @@ class _Sketcher(Builder):
         return Dense(np.broadcast_to(zero, (inputs, outputs)), np.broadcast_to(zero, outputs))  # type: ignore[arg-type]
 
 
-def estimate_bytes(config: Config, layouts: Layouts, agents: int = 1) -> tuple[int, int, int]:
+def estimate_bytes(config: Config, layouts: AgentSpec, agents: int = 1) -> tuple[int, int, int]:
     """Roughly what a rollout with its update needs, what the networks need, and what a replay buffer needs."""
     algorithm, network = config.algorithm, config.network
     widths, frames = network.hidden_sizes, network.frame_stack or 1
     flat, pictures = sort_leaves(layouts.observation, frames, network.convolve)
-    eyes = [Eye.create(picture, _Sketcher(network, None)) for picture in pictures]
+    eyes = [ConvEncoder.create(picture, _Sketcher(network, None)) for picture in pictures]
     features = frames * encoded_size(flat) + sum(eye.width for eye in eyes)
     patches = sum(map(_largest_layer, pictures, eyes))
     actions, design, replay = encoded_size(layouts.action.leaves), algorithm.critic_design, algorithm.replay
@@ -61,11 +61,8 @@ def estimate_bytes(config: Config, layouts: Layouts, agents: int = 1) -> tuple[i
     return 4 * floats * samples, 4 * _COPIES_OF_A_PARAMETER * parameters, buffer
 
 
-def refuse_oversized(config: Config, source: Source, copies: int = 1) -> None:
-    if source.kind == "agents":
-        each = [estimate_bytes(config, group.layouts, len(group.agents)) for group in source.roster.learners.values()]
-    else:
-        each = [estimate_bytes(config, source.layouts)]
+def refuse_oversized(config: Config, source: OpenEnv, copies: int = 1) -> None:
+    each = [estimate_bytes(config, spec, agents) for spec, agents in source.learner_specs]
     rollout, networks, buffer = (copies * sum(part) for part in zip(*each, strict=True))
     algorithm, available, needed = config.algorithm, available_memory(), rollout + networks + buffer + COMPILER_BYTES
     if needed > available or algorithm.num_envs * algorithm.rollout_steps > _MOST_SAMPLES:
@@ -81,7 +78,7 @@ def refuse_oversized(config: Config, source: Source, copies: int = 1) -> None:
         )
 
 
-def _largest_layer(picture: Picture, eye: Eye) -> int:
+def _largest_layer(picture: ImageLeaf, eye: ConvEncoder) -> int:
     """The most numbers that go into or come out of one convolution, for one image."""
     sides, largest = [picture.height, picture.width], 0
     for layer, (size, stride) in zip(eye.convolutions, eye.windows, strict=True):

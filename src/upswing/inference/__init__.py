@@ -1,0 +1,1 @@
+"""Using a trained policy: evaluating it, watching it and exporting it."""

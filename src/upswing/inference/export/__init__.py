@@ -1,0 +1,1 @@
+"""One module for each format that a policy can be exported to."""

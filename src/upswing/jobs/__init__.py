@@ -1,0 +1,1 @@
+"""Running many runs: in local processes, as one vmapped program, or on a Dask cluster."""
