@@ -9,7 +9,7 @@ import time
 import pytest
 from small_runs import ROLLOUT, train_small
 
-from upswing.core.streams import Forgiving
+from upswing.core.streams import SafeStream
 from upswing.storage.checkpoint import Checkpoint
 from upswing.training.signals import stop_signals, uninterrupted
 
@@ -110,5 +110,5 @@ def test_progress_on_a_closed_pipe_does_not_fail_a_run(monkeypatch):
 
 def test_what_an_encoding_lacks_is_spelled_out():
     pipe = io.TextIOWrapper(io.BytesIO(), "cp1252")
-    print("λ fell to −3 in 水", file=Forgiving(pipe), end="", flush=True)
+    print("λ fell to −3 in 水", file=SafeStream(pipe), end="", flush=True)
     assert pipe.buffer.getvalue() == rb"lambda fell to -3 in \u6c34"

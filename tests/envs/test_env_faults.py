@@ -181,9 +181,9 @@ def test_a_run_whose_own_process_hangs_or_crashes_ends_and_names_the_env(tmp_pat
 
 CRASH = """
 import os, sys
-from upswing.core.watch import Watch
+from upswing.core.watchdog import SimulatorCall
 
-with Watch("Boiler", 1):
+with SimulatorCall("Boiler", 1):
     if sys.argv[1] == "inside":
         os._exit(3)
 os._exit(3)

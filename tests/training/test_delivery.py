@@ -12,7 +12,7 @@ from upswing.cli.results import print_run
 from upswing.storage.metrics import MetricsTable
 from upswing.storage.policy_file import read_origin
 from upswing.training.config import resolve_config
-from upswing.training.delivery import Shortlist, clearly_better
+from upswing.training.delivery import PolicySelector, clearly_better
 
 UPDATE, TURN, END = 24, 8 * 24, 32 * 24
 SETTINGS = TINY | {"steps": END, "eval_every": 2 * UPDATE, "eval_episodes": 2, "score_episodes": 3}
@@ -172,10 +172,10 @@ def test_several_agents_are_compared_only_where_that_means_something(settings, e
         return upswing.Evaluation([np.mean(list(returns.values()))] * episodes, [1] * episodes, 0, returns)
 
     config = resolve_config({"env": "Game-v0", **settings})
-    shortlist = Shortlist(SimpleNamespace(config=config, evaluates=True, evaluate=play, play=play), MetricsTable())
+    selector = PolicySelector(SimpleNamespace(config=config, evaluates=True, evaluate=play, play=play), MetricsTable())
     first, last = (upswing.Team({}, tuple(returns.items())) for returns in (earlier, {"chaser": 1, "runner": 1}))
-    shortlist.evaluate(first, 100)
-    assert shortlist.choose(last, 200).which == which
+    selector.evaluate(first, 100)
+    assert selector.choose(last, 200).which == which
 
 
 def test_an_absurd_reward_in_an_evaluation_hides_no_better_policy():
@@ -184,9 +184,9 @@ def test_an_absurd_reward_in_an_evaluation_hides_no_better_policy():
         return upswing.Evaluation(returns, [1] * episodes, 0)
 
     config = resolve_config({"env": "Game-v0"})
-    shortlist = Shortlist(SimpleNamespace(config=config, evaluates=True, evaluate=play, play=play), MetricsTable())
-    assert [shortlist.evaluate(level, step) for step, level in enumerate((-90, -9, -60))] == [99_910, -9, -60]
-    assert shortlist.choose(-60, 2).policy == -9
+    selector = PolicySelector(SimpleNamespace(config=config, evaluates=True, evaluate=play, play=play), MetricsTable())
+    assert [selector.evaluate(level, step) for step, level in enumerate((-90, -9, -60))] == [99_910, -9, -60]
+    assert selector.choose(-60, 2).policy == -9
 
 
 @pytest.mark.parametrize("updates", [2, 8])

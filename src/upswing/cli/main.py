@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import upswing
 from upswing.core.errors import SettingError, UpswingError, nearest
-from upswing.core.streams import fill_closed_descriptors, forgiving_streams
+from upswing.core.streams import fill_closed_descriptors, safe_streams
 from upswing.training.signals import stop_signals
 
 COMMANDS = ("train", "resume", "evaluate", "play", "export", "check", "study", "report", "tune")
@@ -17,7 +17,7 @@ COMMANDS = ("train", "resume", "evaluate", "play", "export", "check", "study", "
 
 def run(words: list[str]) -> int:
     """Run one command line, and give its exit code."""
-    with forgiving_streams():
+    with safe_streams():
         try:
             with stop_signals():
                 code = _dispatch(words)

@@ -34,7 +34,7 @@ def declare(parser: Parser) -> None:
 
 def run(options: dict[str, Any]) -> int | None:
     from upswing.training.config import resolve_config
-    from upswing.training.train import begin
+    from upswing.training.train import start_run
 
     out, file = options.pop("out", None), options.pop("config", None)
     overwrite, video, quiet = (options.pop(name, False) for name in ("overwrite", "video", "quiet"))
@@ -47,7 +47,7 @@ def run(options: dict[str, Any]) -> int | None:
     config = resolve_config(options, file)
     with contextlib.ExitStack() as resources:
         folder = Path(out).expanduser() if out else True
-        finished = begin(config, folder, overwrite, resources).run(None, not quiet)
+        finished = start_run(config, folder, overwrite, resources).run(None, not quiet)
     print_run(finished)
     if video:
         _record(finished, config.env, config.env_settings)

@@ -17,8 +17,8 @@ from typing import Any
 
 import cloudpickle
 
-from upswing.core.streams import forgiving_streams
-from upswing.core.watch import Slate, share_with_parent
+from upswing.core.streams import safe_streams
+from upswing.core.watchdog import CallStatus, share_with_parent
 
 
 class Child:
@@ -26,8 +26,8 @@ class Child:
         """Start a process that calls `serve(connection)` in `module`, with more environment `variables`."""
         ours, theirs = socket.socketpair()
         path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-        self.slate = Slate()
-        descriptors = theirs.fileno(), self.slate.descriptor
+        self.status = CallStatus()
+        descriptors = theirs.fileno(), self.status.descriptor
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, module, *map(str, descriptors)],
@@ -61,7 +61,7 @@ class Child:
         code = self.process.wait()
         assert self.process.stdin
         self.process.stdin.close()
-        self.slate.close()
+        self.status.close()
         return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
 
 
@@ -96,7 +96,7 @@ def _serve(module: str, connection: int, slate: int) -> None:
     # Programs that an env starts must not hold the connection open after this process has died.
     os.set_inheritable(connection, False)
     share_with_parent(slate)
-    with forgiving_streams(), contextlib.suppress(EOFError, ConnectionError):
+    with safe_streams(), contextlib.suppress(EOFError, ConnectionError):
         importlib.import_module(module).serve(Connection(connection))
 
 

@@ -14,7 +14,7 @@ class Clock:
         self._started, self._cpu_started = time.perf_counter(), time.process_time()
         self._parts = dict.fromkeys(PARTS, 0.0)
 
-    def carry_on(self, earlier: dict[str, float], cpu_seconds: float) -> None:
+    def add_earlier(self, earlier: dict[str, float], cpu_seconds: float) -> None:
         """Add the split of a run's earlier sittings."""
         self._started -= earlier["total"]
         self._cpu_started -= cpu_seconds
@@ -31,12 +31,12 @@ class Clock:
 
     @contextlib.contextmanager
     def measure(self, part: str) -> Iterator[None]:
-        before = self.split()["other"]
+        before = self.seconds()["other"]
         try:
             yield
         finally:
-            self.add(part, self.split()["other"] - before)
+            self.add(part, self.seconds()["other"] - before)
 
-    def split(self) -> dict[str, float]:
+    def seconds(self) -> dict[str, float]:
         total = time.perf_counter() - self._started
         return {**self._parts, "other": total - sum(self._parts.values()), "total": total}

@@ -47,18 +47,18 @@ class Leaf:
         return math.prod(self.shape)
 
     @property
-    def form(self) -> tuple[Any, ...]:
+    def signature(self) -> tuple[Any, ...]:
         """What must agree between a policy and an env. The dtype need not."""
         return self.path, self.discrete, self.shape, self.low, self.high
 
     @property
-    def whole(self) -> bool:
+    def is_integer(self) -> bool:
         return np.dtype(self.dtype).kind != "f"
 
     @property
-    def horizon(self) -> float:
+    def unbounded_from(self) -> float:
         """The size from which a bound of this leaf stands for no bound."""
-        return _UNBOUNDED_INTEGER if self.whole else min(_UNBOUNDED_FLOAT, float(np.finfo(self.dtype).max))
+        return _UNBOUNDED_INTEGER if self.is_integer else min(_UNBOUNDED_FLOAT, float(np.finfo(self.dtype).max))
 
     @property
     def element_names(self) -> list[str]:
@@ -273,7 +273,7 @@ def _leaf(path: Place, space: Any, role: Role) -> Leaf:
         raise EnvError(_unsupported(path, space, role))
     bounds = (tuple(np.ravel(bound).tolist()) for bound in (low, high))
     leaf = Leaf(_name(path, role), path, discrete, shape, np.dtype(space.dtype).name, *bounds)
-    reach = _EXACT_IN_FLOAT32 if leaf.whole and not discrete else leaf.horizon
+    reach = _EXACT_IN_FLOAT32 if leaf.is_integer and not discrete else leaf.unbounded_from
     if any(low > reach or high < -reach for low, high in zip(leaf.low, leaf.high, strict=True)):
         raise EnvError(
             f"'{leaf.name}' in the {role} space has a range wholly beyond ±{reach:.3g}, which 32-bit numbers cannot "

@@ -14,7 +14,7 @@ _READER_IS_GONE = (errno.EPIPE, errno.EINVAL, errno.EIO, errno.EBADF)
 _PLAIN = str.maketrans({"−": "-", "–": "-", "±": "+/-", "×": "x", "λ": "lambda", "…": "..."})
 
 
-class Forgiving:
+class SafeStream:
     """A text stream that drops what nobody reads any more, and spells out what its encoding lacks."""
 
     def __init__(self, stream: TextIO | None) -> None:
@@ -43,9 +43,9 @@ class Forgiving:
 
 
 @contextlib.contextmanager
-def forgiving_streams() -> Iterator[None]:
+def safe_streams() -> Iterator[None]:
     """Make `sys.stdout` and `sys.stderr` forgiving, for what an env prints too."""
-    out, err = Forgiving(sys.stdout), Forgiving(sys.stderr)
+    out, err = SafeStream(sys.stdout), SafeStream(sys.stderr)
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
             yield

@@ -11,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 from upswing.core import references
 from upswing.core.errors import EnvError, SettingError
 from upswing.core.spaces import MASK_KEY
-from upswing.core.watch import Watch
+from upswing.core.watchdog import SimulatorCall
 from upswing.envs import atari
 from upswing.envs.groups import AgentGroups, read_roster
 from upswing.envs.gymnax_env import GymnaxEnv, is_gymnax
@@ -64,7 +64,7 @@ class OpenEnv:
 
     @functools.cached_property
     def layouts(self) -> AgentSpec:
-        with Watch(self.name, self.settings.worker_timeout):
+        with SimulatorCall(self.name, self.settings.worker_timeout):
             return AgentSpec.of(self.space("observation"), self.space("action"), self.settings, self._find_mask)
 
     @functools.cached_property
@@ -75,7 +75,7 @@ class OpenEnv:
     @functools.cached_property
     def roster(self) -> AgentGroups:
         """In place of `layouts`, where there are several agents."""
-        with Watch(self.name, self.settings.worker_timeout):
+        with SimulatorCall(self.name, self.settings.worker_timeout):
             return read_roster(self.env, self.name, self.settings, self.agent_keys)
 
     @property
@@ -141,7 +141,7 @@ def open_env(env: Any, settings: EnvSettings, render_mode: str | None = None) ->
         raise SettingError(f"env_kwargs needs an id, a class or a factory, but {name} is already made.")
     if maker and render_mode:
         maker = maker.rendering(render_mode)
-    with Watch(name, max(settings.worker_timeout, START_SECONDS)):
+    with SimulatorCall(name, max(settings.worker_timeout, START_SECONDS)):
         made = maker.construct() if maker else references.load(env)
     if name == "parallel_env" or not (isinstance(env, str | EnvSpec) or getattr(env, "__name__", "").isidentifier()):
         name = _name_of_made(made)

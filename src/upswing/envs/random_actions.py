@@ -36,8 +36,8 @@ def random_actions(layout: Layout, observation: Arrays, rng: np.random.Generator
 def _draw(leaf: Leaf, lanes: int, rng: np.random.Generator) -> np.ndarray:
     """Uniform, but near zero where there is no bound: the space's own sample can be 1e38, which no policy gives."""
     low, high = np.array(leaf.low, float), np.array(leaf.high, float)
-    bounded, centre = (low > -leaf.horizon) & (high < leaf.horizon), np.clip(0, low, high)
+    bounded, centre = (low > -leaf.unbounded_from) & (high < leaf.unbounded_from), np.clip(0, low, high)
     low = np.where(bounded, low, np.maximum(low, centre - 1))
     high = np.where(bounded, high, np.minimum(high, centre + 1))
-    values = rng.uniform(low, high + leaf.whole, (lanes, leaf.size))
-    return (np.floor(values) if leaf.whole else values).astype(leaf.dtype).reshape(lanes, *leaf.shape)
+    values = rng.uniform(low, high + leaf.is_integer, (lanes, leaf.size))
+    return (np.floor(values) if leaf.is_integer else values).astype(leaf.dtype).reshape(lanes, *leaf.shape)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from upswing.core.child import Child
 from upswing.core.errors import describe_exception
-from upswing.core.watch import Watch, stalled
+from upswing.core.watchdog import SimulatorCall, stalled
 from upswing.envs.contract import Fault
 
 START_SECONDS, _CLOSE_SECONDS = 120.0, 2.0
@@ -34,7 +34,7 @@ class LocalShare:
 
     def __init__(self, lanes: slice, make_pool: Callable[[], Any], name: str, timeout: float) -> None:
         self.lanes, self._make_pool = lanes, make_pool
-        self._making, self._calling = Watch(name, max(timeout, START_SECONDS)), Watch(name, timeout)
+        self._making, self._calling = SimulatorCall(name, max(timeout, START_SECONDS)), SimulatorCall(name, timeout)
         self._pool: Any = None
 
     def open(self) -> None:

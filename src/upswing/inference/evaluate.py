@@ -190,7 +190,7 @@ def _seat_team(team: Team, source: OpenEnv) -> None:
 def _require_fit(policy: Policy, layouts: AgentSpec, name: str) -> None:
     pairs = {"observation": (policy.encoder.layout, layouts.policy), "action": (policy.action_layout, layouts.action)}
     for role, (ours, theirs) in pairs.items():
-        if [leaf.form for leaf in ours.leaves] != [leaf.form for leaf in theirs.leaves]:
+        if [leaf.signature for leaf in ours.leaves] != [leaf.signature for leaf in theirs.leaves]:
             other = "other bounds" if str(ours) == str(theirs) else str(theirs)
             raise EnvError(f"The policy does not fit {name}: its {role} is {ours}, and the env has {other}.")
     if policy.masked and not layouts.mask:

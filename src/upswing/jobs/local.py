@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from upswing.core.child import Child
-from upswing.core.watch import stalled
+from upswing.core.watchdog import stalled
 from upswing.jobs.result import SeedResult
-from upswing.training.train import reopen
+from upswing.training.train import reopen_run
 
 Note = Callable[[Path, int, float], None]
 """Takes a run's folder, its step count and its recent return."""
@@ -76,12 +76,12 @@ class RunPool:
         try:
             return child.connection.recv()
         except (EOFError, ConnectionError):
-            inside = f" inside {call.name}" if (call := child.slate.read()) else ""
+            inside = f" inside {call.name}" if (call := child.status.read()) else ""
             return SeedResult(folder, error=f"Its process {self._retire(child)}{inside}.")
 
     def _end_if_stalled(self, child: Child, folder: Path) -> SeedResult | None:
         """A run cannot time out an env that it steps in its own process."""
-        call = child.slate.read()
+        call = child.status.read()
         if call is None or call.seconds < call.patience:
             return None
         child.process.terminate()
@@ -100,7 +100,7 @@ def serve(connection: Connection) -> None:
         folder, changes, exact = connection.recv()
         try:
             with contextlib.ExitStack() as resources:
-                loop = reopen(folder, changes, resources, has_spare_cores=False, exact=exact)
+                loop = reopen_run(folder, changes, resources, has_spare_cores=False, exact=exact)
                 result = SeedResult(folder, loop.run(None, lambda *position: connection.send(position)).score)
         except Exception as error:
             result = SeedResult.failed(folder, error)

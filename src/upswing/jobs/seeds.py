@@ -13,6 +13,7 @@ import jax
 from upswing.core import references
 from upswing.core.errors import SettingError
 from upswing.core.machine import available_cores
+from upswing.core.types import PathLike
 from upswing.jobs.local import RunPool
 from upswing.jobs.result import SeedResult, Tally
 from upswing.jobs.seed_folders import SeedFolders
@@ -26,7 +27,7 @@ from upswing.training.engines import open_engine
 from upswing.training.footprint import refuse_oversized
 from upswing.training.progress import Show, show_progress
 from upswing.training.signals import Terminated, stop_signals
-from upswing.training.train import PathLike, given
+from upswing.training.train import given_settings
 from upswing.training.user_code import UserCode
 
 _SEEDS = Setting("seeds", int, False, 1, "", {"at_least": 1, "at_most": 10_000})
@@ -52,7 +53,10 @@ def train_seeds(
     They run as one process per core, or for a JAX env on an accelerator as one vmapped program; `vmap` overrides
     that choice. A seed that fails has an `error` in its result, and stops no other.
     """
-    count, resolved = _SEEDS.parse(seeds), resolve_config(given(settings, env=env, algo=algo, steps=steps), config)
+    count, resolved = (
+        _SEEDS.parse(seeds),
+        resolve_config(given_settings(settings, env=env, algo=algo, steps=steps), config),
+    )
     with stop_signals(), contextlib.ExitStack() as resources:
         UserCode.pin(resolved, resources)
         name, vmap = _check(resolved, count, vmap, resuming=False)
@@ -72,7 +76,7 @@ def resume_seeds(
     **settings: Any,
 ) -> list[SeedResult]:
     """Continue every seed in a folder that `train_seeds` wrote. The keywords are those of `resume`."""
-    parent, changes = Path(path).expanduser(), given(settings, steps=steps)
+    parent, changes = Path(path).expanduser(), given_settings(settings, steps=steps)
     paths = run_folder.seed_folders(parent)
     if not paths:
         raise SettingError(f"{parent} holds no seed-N run folders.")
@@ -84,7 +88,7 @@ def resume_seeds(
                 code.refuse_edits(folder)
         vmap = _check(config, len(paths), vmap, resuming=True)[1]
         folders = SeedFolders(parent, [SeedResult(folder).seed for folder in paths], resources)
-        changes = given(changes, accept_code_change=accept_code_change or None)
+        changes = given_settings(changes, accept_code_change=accept_code_change or None)
         # The folder may also hold seeds of another env, from before an overwrite.
         stored = [read_config(run_folder.config_to_run(folder)) | changes for folder in paths]
         sent = {k: v for k, v in config.unnamed().items() if all(one.get(k) == stored[0].get(k) for one in stored)}

@@ -9,7 +9,7 @@ from upswing.jobs.result import SeedResult, Tally
 from upswing.training.lockstep import Lockstep
 from upswing.training.loop import Loop
 from upswing.training.progress import Show
-from upswing.training.train import reopen
+from upswing.training.train import reopen_run
 
 
 def run_vmapped(folders: list[Path], changes: dict[str, Any], show: Show) -> list[SeedResult]:
@@ -18,7 +18,7 @@ def run_vmapped(folders: list[Path], changes: dict[str, Any], show: Show) -> lis
         running: dict[Path, Loop] = {}
         for folder in folders:
             try:
-                running[folder] = reopen(folder, changes, resources)
+                running[folder] = reopen_run(folder, changes, resources)
             except UpswingError as error:
                 results.append(SeedResult.failed(folder, error))
         try:

@@ -32,8 +32,8 @@ class BoxHead:
         self.dimensions = self.described_size = sum(leaf.size for leaf in leaves)
         self.outputs = self.dimensions * (2 if family == "beta" else 1)
         low, high = (np.concatenate([getattr(leaf, side) for leaf in leaves]) for side in ("low", "high"))
-        whole = np.concatenate([np.full(leaf.size, leaf.whole) for leaf in leaves])
-        limit = np.concatenate([np.full(leaf.size, leaf.horizon) for leaf in leaves])
+        whole = np.concatenate([np.full(leaf.size, leaf.is_integer) for leaf in leaves])
+        limit = np.concatenate([np.full(leaf.size, leaf.unbounded_from) for leaf in leaves])
         has_low, has_high = low > -limit, high < limit
         low, high = np.maximum(low, -limit), np.minimum(high, limit)
         self.bounded = has_low & has_high
@@ -84,7 +84,7 @@ class BoxHead:
     def to_env(self, raw: Array) -> Arrays:
         flat = jnp.clip(self.offset + self.scale * self._squash(raw), self.low, self.high)
         arrays = _cut(flat, self.leaves)
-        whole = [leaf.name for leaf in self.leaves if leaf.whole]
+        whole = [leaf.name for leaf in self.leaves if leaf.is_integer]
         return arrays | {name: jnp.round(arrays[name]).astype(jnp.int32) for name in whole}
 
     def _squash(self, raw: Array) -> Array:

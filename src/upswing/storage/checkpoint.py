@@ -61,7 +61,7 @@ def write_checkpoint(path: Path, state: RunState, seed: int, clock: Clock) -> No
         "step": state.step,
         "iteration": state.iteration,
         "reached_target": state.reached_target,
-        "seconds": clock.split(),
+        "seconds": clock.seconds(),
         "cpu_seconds": clock.cpu_seconds,
         "saved_envs": state.collector.saved_envs,
         "warnings": state.warnings,

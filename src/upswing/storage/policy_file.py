@@ -128,7 +128,7 @@ def sample_views(policy: Policy, rows: int) -> Arrays:
         if leaf.discrete:
             values = np.array(leaf.low) + rng.integers(leaf.choices, size=(rows * encoder.frames, leaf.size))
         elif leaf.name in ranges:
-            values = rng.uniform(ranges[leaf.name].low.min(), ranges[leaf.name].high.max() + leaf.whole, shape)
+            values = rng.uniform(ranges[leaf.name].low.min(), ranges[leaf.name].high.max() + leaf.is_integer, shape)
         else:
             values, boxes = boxes[:, :size], boxes[:, size:]
         if leaf.working_dtype == np.uint8:

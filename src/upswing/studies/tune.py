@@ -30,7 +30,7 @@ from upswing.studies.definition import SEED_COUNT, Study
 from upswing.studies.recipe import Recipe, listed_files
 from upswing.studies.study import run_study
 from upswing.training.config import resolve_config
-from upswing.training.train import given
+from upswing.training.train import given_settings
 
 if TYPE_CHECKING:
     from upswing.studies.search import Search
@@ -79,7 +79,7 @@ def tune(
 
     counts = {"trials": trials, "seeds": seeds, "fresh_seeds": fresh_seeds}
     trials, seeds, fresh_seeds = (dataclasses.replace(SEED_COUNT, name=n).parse(v) for n, v in counts.items())
-    fixed = (read_config(Path(config).expanduser()) if config else {}) | given(
+    fixed = (read_config(Path(config).expanduser()) if config else {}) | given_settings(
         settings, env=env, algo=algo, steps=steps
     )
     listed, root = listed_files(files or [], Path()), Path(out).expanduser()

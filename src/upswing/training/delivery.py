@@ -47,7 +47,7 @@ class Delivery:
         return f"{name}: {self.reason}" if self.reason else name
 
 
-class Shortlist:
+class PolicySelector:
     """Keeps the earlier policy that may be better than the last, and chooses between the two.
 
     That is the policy of the best evaluation or, in a run without evaluations, of the highest training return. Having
@@ -57,10 +57,8 @@ class Shortlist:
     def __init__(self, engine: Engine, table: MetricsTable) -> None:
         self._engine, self._table, self._run = engine, table, engine.config.run
         self._candidates: dict[str, Candidate] = {}
-        self._latest: Candidate | None = None
+        self.latest: Candidate | None = None
         self._best_is_stale = False
-        self.cautious_return = -math.inf
-        """Of the latest evaluation."""
         self.delivered: Delivery | None = None
         """What the run delivered when it last came to an end. Only coming to another end replaces that."""
 
@@ -72,7 +70,7 @@ class Shortlist:
         """By file name, each candidate and what its return is."""
         return {name: (candidate, _RETURN_KEYS[name]) for name, candidate in self._candidates.items()}
 
-    def read_back(self, folder: Path, like: Policy | Team) -> None:
+    def restore(self, folder: Path, like: Policy | Team) -> None:
         for name, key in _RETURN_KEYS.items():
             if (folder / name).exists() and (origin := read_origin(folder / name)).get(key) is not None:
                 self._candidates[name] = Candidate(self._load(folder / name, like), origin["step"], origin[key])
@@ -99,8 +97,7 @@ class Shortlist:
             self._candidates[run_folder.BEST] = best._replace(mean_return=mean_return)
         self._best_is_stale = False
         evaluation = self._engine.evaluate(policy)
-        self.cautious_return = cautious_mean(np.array(evaluation.returns))
-        self._latest = latest = Candidate(policy, step, self.cautious_return)
+        self.latest = latest = Candidate(policy, step, cautious_mean(np.array(evaluation.returns)))
         # A tie goes to the later policy, which has had more training.
         if self.best is None or (latest.mean_return, step) >= (self.best.mean_return, self.best.step):
             self._candidates[run_folder.BEST] = latest
@@ -122,15 +119,15 @@ class Shortlist:
         if not self._chooses:
             return Delivery(policy, step)
         best = self.best
-        if self._engine.evaluates and best and best.step != step and not (self._latest and self._latest.step == step):
+        if self._engine.evaluates and best and best.step != step and not (self.latest and self.latest.step == step):
             self._evaluate_aside(policy, step)
-        rival = self.doubt()
+        rival = self.challenger()
         return self._compare(rival, policy, step) if rival and rival.step != step else Delivery(policy, step)
 
-    def doubt(self) -> Candidate | None:
+    def challenger(self) -> Candidate | None:
         """The earlier policy, if the returns so far suggest that it is better than the latest."""
         if self._engine.evaluates:
-            rival, latest = self.best, self._latest
+            rival, latest = self.best, self.latest
             return rival if rival and latest and rival.mean_return - latest.mean_return > self._margin(rival) else None
         rival, (returns, counts) = self._candidates.get(run_folder.PEAK), self._table.last_returns()
         if not (rival and (level := recent_level(returns, counts, self._run.eval_episodes))):
@@ -150,8 +147,8 @@ class Shortlist:
         """A run that was stopped between evaluations must resume with the best that an unbroken one would have."""
         best = self._candidates[run_folder.BEST]
         self.evaluate(policy, step)
-        if self.best is self._latest:
-            self._candidates[run_folder.BEST], self._latest, self._best_is_stale = best, None, True
+        if self.best is self.latest:
+            self._candidates[run_folder.BEST], self.latest, self._best_is_stale = best, None, True
 
     def _margin(self, rival: Candidate) -> float:
         returns = [*self._table.last_returns()[0], *self._table.columns["eval_return"], rival.mean_return]

@@ -123,7 +123,7 @@ class Engine:
                 f"{checkpoint.path} is from a run with seed {checkpoint.header['seed']}, not {self.seed}."
             )
         state = checkpoint.restore(fresh)
-        self.clock.carry_on(checkpoint.header["seconds"], checkpoint.header["cpu_seconds"])
+        self.clock.add_earlier(checkpoint.header["seconds"], checkpoint.header["cpu_seconds"])
         folder = checkpoint.path.parent
         columns = read_metrics(folder, min(iteration, 1)).columns if (folder / METRICS).exists() else {}
         if self.collector.restore(state.collector, columns):
@@ -180,7 +180,7 @@ class Engine:
         return RunState(learner, collected.state, running, step, state.iteration + 1, warnings=warnings), row
 
     def time_columns(self) -> dict[str, float]:
-        split = self.clock.split()
+        split = self.clock.seconds()
         return {"seconds": split["total"], "cpu_seconds": self.clock.cpu_seconds, "compile_seconds": split["compiling"]}
 
     def evaluate(self, policy: Any) -> Evaluation:

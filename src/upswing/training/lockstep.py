@@ -41,14 +41,14 @@ class Lockstep:
 
     def advance(self, running: list[Loop]) -> list[Callable[[], None]]:
         """Run one iteration. For each `running` loop, give the call that has it accept the result, or raise."""
-        before = self._clock.split()
+        before = self._clock.seconds()
         with self._clock.measure("learning"):
             inputs = jax.tree.map(lambda *a: np.stack(a), *map(_inputs, self._loops))
             scanned, learned = self._program(*self._states, *inputs)
             self._states, outputs = (learned[0], scanned[0]), jax.device_get((scanned, learned))
         for part in ("learning", "compiling"):
             for loop in running:
-                loop.engine.clock.add(part, self._clock.split()[part] - before[part])
+                loop.engine.clock.add(part, self._clock.seconds()[part] - before[part])
         return [functools.partial(_accept, loop, outputs, self._loops.index(loop)) for loop in running]
 
 

@@ -18,7 +18,7 @@ from upswing.core.seeding import Stream
 from upswing.storage import run_folder
 from upswing.storage.checkpoint import Checkpoint, RunState
 from upswing.storage.metrics import MetricsTable, read_metrics
-from upswing.training.delivery import Delivery, Shortlist
+from upswing.training.delivery import Delivery, PolicySelector
 from upswing.training.engine import Engine
 from upswing.training.progress import Show, show_progress
 from upswing.training.recorder import Recorder
@@ -60,11 +60,11 @@ class Loop:
         if checkpoint and (checkpoint.path.parent / run_folder.METRICS).exists():
             self.table = read_metrics(checkpoint.path.parent, self.state.iteration)
             self.table.drop_after(self.state.step)
-        self.shortlist = Shortlist(engine, self.table)
+        self.selector = PolicySelector(engine, self.table)
         if checkpoint:
-            self.shortlist.read_back(checkpoint.path.parent, engine.policy(self.state))
+            self.selector.restore(checkpoint.path.parent, engine.policy(self.state))
         elif self.recorder and self.config.run.warm_start:
-            self.recorder.checkpoint(self.state, self.shortlist)
+            self.recorder.checkpoint(self.state, self.selector)
 
     @property
     def title(self) -> str:
@@ -90,7 +90,7 @@ class Loop:
         """Keep it on record that the run did not train on one task with one set of settings."""
         note = f"At step {self.state.step:,} the run was resumed with changes: {'; '.join(changes)}."
         self.state = self.state._replace(warnings=(*self.state.warnings, note))
-        self.shortlist.forget_training_returns()
+        self.selector.forget_training_returns()
 
     def warn(self, warning: str) -> None:
         self.state = self.state._replace(warnings=(*self.state.warnings, warning))
@@ -116,22 +116,22 @@ class Loop:
         run, policy, earlier = self.config.run, self.engine.policy(state), self.state
         every = run.eval_every or 1
         if self.engine.evaluates and (state.step // every > earlier.step // every or state.step >= run.steps):
-            row["eval_return"] = self.shortlist.evaluate(policy, state.step)
+            row["eval_return"] = self.selector.evaluate(policy, state.step)
         for warning in state.warnings[len(earlier.warnings) :]:
             _log.warning(f"{self.title}: {warning}")
         with uninterrupted():
             takes_over = self._take_over()
             self.table.append(row)
-            self.shortlist.note_training(self.engine.policy(earlier), earlier.step)
+            self.selector.note_training(self.engine.policy(earlier), earlier.step)
             if self.recorder:
                 self.recorder.metrics.write_last_row()
                 if "eval_return" in row:
-                    self.recorder.candidates(self.shortlist)
+                    self.recorder.candidates(self.selector)
                 if state.snapshots is not earlier.snapshots:
                     self.recorder.snapshots(state.snapshots)
             self.state = state._replace(reached_target=self._reached_target(row))
             if self.recorder and (takes_over or self.recorder.checkpoint_is_due()):
-                self.recorder.checkpoint(self.state, self.shortlist)
+                self.recorder.checkpoint(self.state, self.selector)
         if callback:
             callback(update := Update(state.step, self.table.row(-1), policy))
             self.stopped = update.stopped
@@ -141,7 +141,7 @@ class Loop:
         # Episodes can take long, or crash the process.
         if self.recorder:
             self._save(self.recorder)
-        delivery = self.shortlist.choose(last.policy, last.step)
+        delivery = self.selector.choose(last.policy, last.step)
         evaluation = self.engine.score(delivery.policy)
         gap = self._find_gap(delivery, evaluation) if evaluation else None
         with uninterrupted():
@@ -150,7 +150,7 @@ class Loop:
                 if takes_over or delivery.policy is not last.policy:
                     self._save_state(self.recorder)
                 self._save_policy(self.recorder, delivery)
-                self.shortlist.delivered = delivery
+                self.selector.delivered = delivery
                 self.recorder.summary(state, outcome, delivery, evaluation, gap)
                 self._is_saved = True
         for remark in (on_constant_inputs(delivery.policy.constant_inputs()), gap and gap.message):
@@ -169,10 +169,10 @@ class Loop:
             gap=gap,
             warnings=state.warnings,
             last_policy=last.policy,
-            best_policy=(self.shortlist.best or delivery).policy,
+            best_policy=(self.selector.best or delivery).policy,
             metrics=self.table.arrays(),
             settings=self.config.stored(),
-            seconds=self.engine.clock.split(),
+            seconds=self.engine.clock.seconds(),
             _learner=self.engine.sole_learner(state),
         )
 
@@ -203,7 +203,7 @@ class Loop:
         if not self._is_saved:
             self.recorder.metrics.rewrite()
             self._save(self.recorder)
-            held = self.shortlist.delivered or self._last()
+            held = self.selector.delivered or self._last()
             if held.step != self.state.step:
                 reason = "it was delivered when the run last came to an end, and no later one has been compared with it"
                 held = dataclasses.replace(held, which="earlier", reason=reason)
@@ -213,7 +213,7 @@ class Loop:
                     f" {run_folder.POLICY} is still the policy that was delivered, from step {held.step:,}, and "
                     f"{run_folder.LAST} is the latest."
                 )
-            elif self.engine.evaluates and (rival := self.shortlist.doubt()):
+            elif self.engine.evaluates and (rival := self.selector.challenger()):
                 note += f" {run_folder.BEST}, from step {rival.step:,}, evaluated better than the latest policy."
         return note
 
@@ -236,17 +236,17 @@ class Loop:
     def _save(self, recorder: Recorder) -> None:
         """Before the end, the latest policy stands in for a delivered one only if there is none."""
         self._save_state(recorder)
-        if not self.shortlist.delivered:
+        if not self.selector.delivered:
             self._save_policy(recorder, self._last(), provisional=True)
 
     def _save_state(self, recorder: Recorder) -> None:
-        recorder.checkpoint(self.state, self.shortlist)
+        recorder.checkpoint(self.state, self.selector)
         recorder.policy(run_folder.LAST, self.engine.policy(self.state), self.state.step)
         if self.state.snapshots:
             recorder.snapshots(self.state.snapshots)
 
     def _save_policy(self, recorder: Recorder, delivery: Delivery, **marks: bool) -> None:
-        if not self.shortlist.best:
+        if not self.selector.best:
             recorder.policy(run_folder.BEST, delivery.policy, delivery.step)
         recorder.policy(run_folder.POLICY, delivery.policy, delivery.step, **marks)
 
@@ -269,7 +269,8 @@ class Loop:
         if run.target_return is None:
             return False
         if self.engine.evaluates:
-            return "eval_return" in row and self.shortlist.cautious_return >= run.target_return
+            latest = self.selector.latest
+            return "eval_return" in row and latest is not None and latest.mean_return >= run.target_return
         mean, episodes = self.table.recent_return(run.eval_episodes)
         # One absurd reward must not end the run.
         returns = self.table.last_returns(run.eval_episodes + 3)[0]

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from upswing.core.streams import Forgiving
+from upswing.core.streams import SafeStream
 
 Show = Callable[[int, float], None]
 """Takes the step count and the recent return."""
@@ -39,7 +39,7 @@ def show_progress(title: str, total: int, enabled: bool | Show) -> Iterator[Show
         yield enabled
     elif not enabled:
         yield lambda step, recent_return: None
-    elif Forgiving(sys.stderr).isatty():
+    elif SafeStream(sys.stderr).isatty():
         with _bar(title, total) as show:
             yield show
     else:
@@ -54,7 +54,7 @@ def _lines(title: str, total: int) -> Show:
         text, tenth = pace.describe(step, recent_return), 10 * step // total
         if tenth > last[0] or time.perf_counter() - last[1] > _LINE_SECONDS:
             last = tenth, time.perf_counter()
-            print(f"{title}  step {step:,}/{total:,}  {text}", file=Forgiving(sys.stderr), flush=True)
+            print(f"{title}  step {step:,}/{total:,}  {text}", file=SafeStream(sys.stderr), flush=True)
 
     return show
 
@@ -65,8 +65,8 @@ def _bar(title: str, total: int) -> Iterator[Show]:
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
     columns = BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
-    stream: Any = Forgiving(sys.stderr)
-    console, pace, redirect = Console(file=stream), _Pace(total), Forgiving(sys.stdout).isatty()
+    stream: Any = SafeStream(sys.stderr)
+    console, pace, redirect = Console(file=stream), _Pace(total), SafeStream(sys.stdout).isatty()
     console.print(f"{title}, {total:,} steps", markup=False, highlight=False)
     with Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=redirect) as bar:
         task = bar.add_task("compiling", total=total)

@@ -16,7 +16,7 @@ from upswing.storage.config_file import write_config
 from upswing.storage.metrics import MetricsTable, MetricsWriter
 from upswing.storage.policy_file import write_policy
 from upswing.training.config import Config
-from upswing.training.delivery import Candidate, Delivery, Shortlist
+from upswing.training.delivery import Candidate, Delivery, PolicySelector
 from upswing.training.self_play import Snapshots
 from upswing.training.user_code import UserCode
 
@@ -44,20 +44,20 @@ class Recorder:
         run_folder.remove(folder, run_folder.NEXT_CONFIG)
         code.write(folder)
         self.metrics = MetricsWriter(folder, table, config.run.tensorboard)
-        self._checkpointed = clock.split()["total"]
+        self._checkpointed = clock.seconds()["total"]
         self._written: dict[str, Candidate] = {}
 
     def checkpoint_is_due(self) -> bool:
-        return self.clock.split()["total"] - self._checkpointed >= self.config.run.checkpoint_every
+        return self.clock.seconds()["total"] - self._checkpointed >= self.config.run.checkpoint_every
 
-    def checkpoint(self, state: RunState, shortlist: Shortlist) -> None:
-        self.candidates(shortlist)
+    def checkpoint(self, state: RunState, selector: PolicySelector) -> None:
+        self.candidates(selector)
         self.metrics.sync()
         write_checkpoint(self.folder / run_folder.CHECKPOINT, state, self.config.run.seed, self.clock)
-        self._checkpointed = self.clock.split()["total"]
+        self._checkpointed = self.clock.seconds()["total"]
 
-    def candidates(self, shortlist: Shortlist) -> None:
-        for name, (candidate, key) in shortlist.files().items():
+    def candidates(self, selector: PolicySelector) -> None:
+        for name, (candidate, key) in selector.files().items():
             if self._written.get(name) is not candidate:
                 self.policy(name, candidate.policy, candidate.step, **{key: candidate.mean_return})
                 self._written[name] = candidate
@@ -89,7 +89,7 @@ class Recorder:
             "warnings": state.warnings,
             "constant_inputs": delivery.policy.constant_inputs(),
             "code": self.code.digest,
-            "seconds": self.clock.split(),
+            "seconds": self.clock.seconds(),
             "versions": {name: importlib.metadata.version(name) for name in ("upswing", "jax", "gymnasium")},
         }
         run_folder.write_summary(self.folder, summary | more)

@@ -17,7 +17,7 @@ from upswing.training.loop import Loop
 _ROUNDING, _MATERIAL = 1e-3, 0.01
 
 
-def vouch_for_score(loop: Loop, folder: Path, may_differ: bool) -> None:
+def check_stored_score(loop: Loop, folder: Path, may_differ: bool) -> None:
     """`may_differ` says that the user has named the env, or knows that it has changed."""
     summary: dict[str, Any] = {}
     with contextlib.suppress(StorageError):

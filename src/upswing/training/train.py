@@ -1,13 +1,13 @@
 """`train` and `resume`."""
 
 import contextlib
-import os
 from pathlib import Path
 from typing import Any
 
 from upswing.core import references
 from upswing.core.errors import SettingError, StorageError
 from upswing.core.programs import persistent_cache
+from upswing.core.types import PathLike
 from upswing.storage import run_folder
 from upswing.storage.checkpoint import Checkpoint
 from upswing.training.changes import describe_changes, resumed_config
@@ -17,10 +17,8 @@ from upswing.training.engines import open_engine
 from upswing.training.loop import Callback, Loop
 from upswing.training.run import Run
 from upswing.training.signals import stop_signals
-from upswing.training.stored_score import vouch_for_score
+from upswing.training.stored_score import check_stored_score
 from upswing.training.user_code import UserCode
-
-PathLike = str | os.PathLike[str]
 
 
 def train(
@@ -43,10 +41,12 @@ def train(
     run's folder; without it nothing is written, unless the run is interrupted. `config` is a TOML file of settings,
     and any setting can be a keyword. `callback` is given an `Update` after each update.
     """
-    resolved = resolve_config(given(settings, env=env, algo=algo, steps=steps, seed=seed, eval_env=eval_env), config)
+    resolved = resolve_config(
+        given_settings(settings, env=env, algo=algo, steps=steps, seed=seed, eval_env=eval_env), config
+    )
     folder = None if out is None else Path(out).expanduser()
     with stop_signals(), contextlib.ExitStack() as resources:
-        return begin(resolved, folder, overwrite, resources).run(callback, progress)
+        return start_run(resolved, folder, overwrite, resources).run(callback, progress)
 
 
 def resume(
@@ -66,12 +66,12 @@ def resume(
     Other settings, such as `workers` or `time_budget`, replace the stored ones from here on. If one of your files has
     changed since the run began, it goes on only with `accept_code_change`.
     """
-    changes = given(settings, env=env, steps=steps, eval_env=eval_env, accept_code_change=accept_code_change)
+    changes = given_settings(settings, env=env, steps=steps, eval_env=eval_env, accept_code_change=accept_code_change)
     with stop_signals(), contextlib.ExitStack() as resources:
-        return reopen(Path(path).expanduser(), changes, resources).run(callback, progress)
+        return reopen_run(Path(path).expanduser(), changes, resources).run(callback, progress)
 
 
-def reopen(
+def reopen_run(
     folder: Path,
     changes: dict[str, Any],
     resources: contextlib.ExitStack,
@@ -105,11 +105,11 @@ def reopen(
     changed = describe_changes(file, engine.config, changes, goes_on)
     if changed := changed + [f"an edit to {name}" for name in code.edited_since(folder)]:
         loop.note_changes(changed)
-    vouch_for_score(loop, folder, may_differ=bool("eval_env" in changes or accepts_edits or changed))
+    check_stored_score(loop, folder, may_differ=bool("eval_env" in changes or accepts_edits or changed))
     return loop
 
 
-def begin(config: Config, folder: Path | bool | None, overwrite: bool, resources: contextlib.ExitStack) -> Loop:
+def start_run(config: Config, folder: Path | bool | None, overwrite: bool, resources: contextlib.ExitStack) -> Loop:
     """A new run, in `folder`, or in a fresh one under ./runs if that is True. A mistake is found before any write."""
     if isinstance(folder, Path):
         run_folder.refuse_as_output(folder, single=True)
@@ -133,7 +133,7 @@ def refuse_occupied(folder: Path, config: Config, overwrite: bool) -> None:
         raise SettingError(f"A new run in {folder} would delete its own opponent. Choose another folder.")
 
 
-def given(settings: dict[str, Any], **named: Any) -> dict[str, Any]:
+def given_settings(settings: dict[str, Any], **named: Any) -> dict[str, Any]:
     return settings | {name: value for name, value in named.items() if value is not None}
 
 

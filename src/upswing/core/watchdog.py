@@ -29,7 +29,7 @@ class Call(NamedTuple):
     patience: float
 
 
-class Slate:
+class CallStatus:
     """A few bytes that two processes share."""
 
     def __init__(self, descriptor: int | None = None) -> None:
@@ -53,7 +53,7 @@ class Slate:
         os.close(self.descriptor)
 
 
-_slate: Slate | None = None
+_status: CallStatus | None = None
 
 
 def stalled(seconds: float) -> str:
@@ -61,16 +61,16 @@ def stalled(seconds: float) -> str:
 
 
 def share_with_parent(descriptor: int) -> None:
-    global _slate
-    _slate = Slate(descriptor)
+    global _status
+    _status = CallStatus(descriptor)
 
 
-class Watch:
+class SimulatorCall:
     """A `with` block around calls to a simulator, which may take `patience` seconds where a parent is watching."""
 
     def __init__(self, name: str, patience: float) -> None:
         self._line, self._patience = b"+" + name.encode()[: _LINE - 2] + b"\n", patience
-        self._memory = (_slate or _start_reporter()).memory
+        self._memory = (_status or _start_reporter()).memory
 
     def __enter__(self) -> None:
         _TIMES.pack_into(self._memory, _LINE, time.monotonic(), self._patience)
@@ -80,13 +80,13 @@ class Watch:
         self._memory[0] = _OUTSIDE
 
 
-def _start_reporter() -> Slate:
+def _start_reporter() -> CallStatus:
     """With no parent to watch this process, a shell stays behind to name the simulator that it died in."""
-    global _slate
-    _slate = Slate()
+    global _status
+    _status = CallStatus()
     with contextlib.suppress(OSError):
         theirs, _ours_until_exit = os.pipe()
         with os.fdopen(theirs) as lifeline:
             command = ["/bin/sh", "-c", _REPORTER]
-            subprocess.run(command, stdin=lifeline, stdout=_slate.descriptor, start_new_session=True)
-    return _slate
+            subprocess.run(command, stdin=lifeline, stdout=_status.descriptor, start_new_session=True)
+    return _status
