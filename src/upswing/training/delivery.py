@@ -1,10 +1,10 @@
-"""Which policy a run delivers: the last, unless an earlier one is clearly better."""
+"""Choosing the policy that a run delivers: the last, unless an earlier one is clearly better."""
 
 import contextlib
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -20,26 +20,29 @@ from upswing.storage.metrics import MetricsTable
 from upswing.storage.policy_file import load_policy, read_origin
 from upswing.training.engine import Engine
 
-# A difference matters if it is this share of the better return, or of all that the run gained if that is less.
-_MATERIAL = 0.05
-_LEAST_EPISODES = 10
-# The file that keeps each kind of candidate, and the key in its header for the return that nominated it.
+# A difference in return matters if it is this fraction of the better return, or of the run's total gain if smaller.
+_MARGIN = 0.05
+_MIN_EPISODES = 10
+# The file that keeps each kind of candidate, and the header key under which its return is stored.
 _RETURN_KEYS = {run_folder.BEST: "eval_return", run_folder.PEAK: "training_return"}
 
 
 class Candidate(NamedTuple):
+    """A policy from some step of the run, which might be delivered."""
+
     policy: Policy | Team
     step: int
     mean_return: float
-    """One absurdly good episode counts in it only as a believable one."""
+    """The return that made it a candidate. An outlier among the episodes counts only up to a plausible size."""
 
 
 @dataclass(frozen=True)
 class Delivery:
+    """The policy that a run delivers, with its step and the reason for choosing it."""
+
     policy: Policy | Team = field(repr=False)
     step: int
-    which: str = "last"
-    """last or earlier."""
+    which: Literal["last", "earlier"] = "last"
     reason: str = ""
 
     def __str__(self) -> str:
@@ -48,33 +51,35 @@ class Delivery:
 
 
 class PolicySelector:
-    """Keeps the earlier policy that may be better than the last, and chooses between the two.
+    """Keeps the most promising earlier policy, and at the end chooses between it and the last.
 
-    That is the policy of the best evaluation or, in a run without evaluations, of the highest training return. Having
-    been picked from many, it may just have been lucky, so the choice is made on episodes of its own.
+    The earlier one is the policy of the best evaluation or, in a run without evaluations, of the highest training
+    return. Having been picked from many, it may just have been lucky, so the two are compared on fresh episodes.
     """
 
     def __init__(self, engine: Engine, table: MetricsTable) -> None:
         self._engine, self._table, self._run = engine, table, engine.config.run
         self._candidates: dict[str, Candidate] = {}
         self.latest: Candidate | None = None
+        """The policy that was evaluated most recently."""
         self._best_is_stale = False
         self.delivered: Delivery | None = None
-        """What the run delivered when it last came to an end. Only coming to another end replaces that."""
+        """What the run delivered when it last ended. An interrupted or failed resume does not replace it."""
 
     @property
     def best(self) -> Candidate | None:
         return self._candidates.get(run_folder.BEST)
 
     def files(self) -> dict[str, tuple[Candidate, str]]:
-        """By file name, each candidate and what its return is."""
+        """Each candidate and the header key for its return, by the name of the file that keeps it."""
         return {name: (candidate, _RETURN_KEYS[name]) for name, candidate in self._candidates.items()}
 
     def restore(self, folder: Path, like: Policy | Team) -> None:
+        """Read the candidates and the delivered policy of a resumed run. `like` gives their pytree structure."""
         for name, key in _RETURN_KEYS.items():
             if (folder / name).exists() and (origin := read_origin(folder / name)).get(key) is not None:
                 self._candidates[name] = Candidate(self._load(folder / name, like), origin["step"], origin[key])
-        # A policy file that is missing or damaged is nothing to keep.
+        # A missing or damaged policy file leaves no delivered policy to keep.
         with contextlib.suppress(StorageError):
             if _has_delivered(folder):
                 file = folder / run_folder.POLICY
@@ -84,14 +89,13 @@ class PolicySelector:
 
     def _load(self, file: Path, like: Policy | Team) -> Policy | Team:
         stored = load_policy(file, network=self._engine.config.network.network)
-        policy: Policy | Team = jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(stored))
-        return policy
+        return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(stored))
 
     def forget_training_returns(self) -> None:
         self._candidates.pop(run_folder.PEAK, None)
 
     def evaluate(self, policy: Policy | Team, step: int) -> float:
-        """Evaluate a policy, and keep it if it is the best so far. Gives its plain mean return."""
+        """Evaluate a policy, keep it if it is the best so far, and give its plain mean return."""
         if self._best_is_stale and (best := self.best):
             mean_return = cautious_mean(np.array(self._engine.evaluate(best.policy).returns))
             self._candidates[run_folder.BEST] = best._replace(mean_return=mean_return)
@@ -104,23 +108,26 @@ class PolicySelector:
         return evaluation.mean_return
 
     def note_training(self, policy: Policy | Team, step: int) -> None:
-        """`policy` collected the table's last row."""
-        if self._engine.evaluates or not (self._chooses and self._table.columns["episodes"][-1]):
+        """In a run without evaluations, keep `policy`, which collected the last row, if its return is a peak."""
+        if self._engine.evaluates or not (self._can_choose and self._table.columns["episodes"][-1]):
             return
-        # Each row with an episode counts for at least one, so no more of them are needed.
+        # Each of these rows holds at least one episode, so this many are enough.
         returns, counts = self._table.last_returns(self._run.eval_episodes + 3)
         level, peak = recent_level(returns, counts, self._run.eval_episodes), self._candidates.get(run_folder.PEAK)
-        # The median lags, so the policy itself must have done as well.
+        # The median lags behind, so the latest return must be at least as high.
         if level and level.latest >= level.typical and (peak is None or level.typical >= peak.mean_return):
             self._candidates[run_folder.PEAK] = Candidate(policy, step, level.typical)
 
     def choose(self, policy: Policy | Team, step: int) -> Delivery:
-        """Each ground for not delivering the last policy names a rival, and tests it on the `CHOOSE` episodes."""
-        if not self._chooses:
+        """Choose between the last `policy` and the challenger, if there is one, by playing both."""
+        if not self._can_choose:
             return Delivery(policy, step)
         best = self.best
         if self._engine.evaluates and best and best.step != step and not (self.latest and self.latest.step == step):
-            self._evaluate_aside(policy, step)
+            self.evaluate(policy, step)
+            # A run that was stopped between evaluations must resume with the best that an unbroken one would have.
+            if self.best is self.latest:
+                self._candidates[run_folder.BEST], self.latest, self._best_is_stale = best, None, True
         rival = self.challenger()
         return self._compare(rival, policy, step) if rival and rival.step != step else Delivery(policy, step)
 
@@ -136,26 +143,19 @@ class PolicySelector:
         return rival if fall > self._margin(rival) + 3 * typical_change(returns) else None
 
     @property
-    def _chooses(self) -> bool:
+    def _can_choose(self) -> bool:
         env = self._engine.config.env_settings
         # Neither a game against itself nor one against a random player says which of two policies is stronger.
-        has_no_measure = env.self_play and (env.opponent in (None, RANDOM_OPPONENT) or not self._engine.evaluates)
+        is_unranked = env.self_play and (env.opponent in (None, RANDOM_OPPONENT) or not self._engine.evaluates)
         plays_episodes = self._run.eval_every or self._run.score_episodes
-        return self._run.deliver == "best" and bool(plays_episodes) and not has_no_measure
-
-    def _evaluate_aside(self, policy: Policy | Team, step: int) -> None:
-        """A run that was stopped between evaluations must resume with the best that an unbroken one would have."""
-        best = self._candidates[run_folder.BEST]
-        self.evaluate(policy, step)
-        if self.best is self.latest:
-            self._candidates[run_folder.BEST], self.latest, self._best_is_stale = best, None, True
+        return self._run.deliver == "best" and bool(plays_episodes) and not is_unranked
 
     def _margin(self, rival: Candidate) -> float:
         returns = [*self._table.last_returns()[0], *self._table.columns["eval_return"], rival.mean_return]
-        return _MATERIAL * min(abs(rival.mean_return), rival.mean_return - float(np.nanmin(returns)))
+        return _MARGIN * min(abs(rival.mean_return), rival.mean_return - float(np.nanmin(returns)))
 
     def _compare(self, rival: Candidate, policy: Policy | Team, step: int) -> Delivery:
-        episodes = max(2 * self._run.eval_episodes, _LEAST_EPISODES)
+        episodes = max(2 * self._run.eval_episodes, _MIN_EPISODES)
         earlier, last = (self._engine.play(one, episodes, Stream.CHOOSE) for one in (rival.policy, policy))
         # Groups may compete, and then a higher mean can be one side's loss.
         harms_an_agent = isinstance(policy, Team) and any(
@@ -168,6 +168,7 @@ class PolicySelector:
 
 
 def _has_delivered(folder: Path) -> bool:
+    """Whether the folder's policy file was chosen at the end of a run, and not saved in an interruption."""
     if not (folder / run_folder.POLICY).exists() or read_origin(folder / run_folder.POLICY).get("provisional"):
         return False
     # upswing 0.1 did not mark the policy of an interrupted run, so only its summary tells.

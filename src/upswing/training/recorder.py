@@ -3,11 +3,11 @@
 import dataclasses
 import importlib.metadata
 from pathlib import Path
-from typing import Any
 
 from upswing.analysis.gap import Gap
 from upswing.collect.scoring import Evaluation
 from upswing.core.clock import Clock
+from upswing.core.types import Table
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
 from upswing.storage import run_folder
@@ -22,7 +22,11 @@ from upswing.training.user_code import UserCode
 
 
 class Recorder:
-    """Making one takes the folder over, from the run that it `continues` or replaces. The caller holds its lock."""
+    """Writes a run's folder: its settings, metrics, checkpoints, policies, summary and report.
+
+    Making one clears the results of the run that it `continues`, or all of one that it replaces. The caller holds the
+    folder's lock.
+    """
 
     def __init__(
         self,
@@ -35,7 +39,7 @@ class Recorder:
         continues: bool,
     ) -> None:
         self.folder, self.config, self.code, self.env_name, self.clock = folder, config, code, env_name, clock
-        # The old results go before the new settings come, so that no kill can leave the two together.
+        # Old results are removed first, so that a kill cannot leave them beside the new settings.
         if continues:
             run_folder.remove(folder, *run_folder.RESULTS, run_folder.PEAK)
         else:
@@ -51,12 +55,14 @@ class Recorder:
         return self.clock.seconds()["total"] - self._checkpointed >= self.config.run.checkpoint_every
 
     def checkpoint(self, state: RunState, selector: PolicySelector) -> None:
+        """Write a checkpoint, after the candidates and the metrics, so that it is never ahead of them."""
         self.candidates(selector)
         self.metrics.sync()
         write_checkpoint(self.folder / run_folder.CHECKPOINT, state, self.config.run.seed, self.clock)
         self._checkpointed = self.clock.seconds()["total"]
 
     def candidates(self, selector: PolicySelector) -> None:
+        """Write the candidates for delivery that have changed."""
         for name, (candidate, key) in selector.files().items():
             if self._written.get(name) is not candidate:
                 self.policy(name, candidate.policy, candidate.step, **{key: candidate.mean_return})
@@ -77,7 +83,7 @@ class Recorder:
         delivery: Delivery,
         evaluation: Evaluation | None = None,
         gap: Gap | None = None,
-        **more: Any,
+        **more: str,
     ) -> None:
         summary = {
             "env": self.env_name,
@@ -95,6 +101,7 @@ class Recorder:
         run_folder.write_summary(self.folder, summary | more)
 
     def resume_command(self) -> str:
+        """The shell command or Python call that continues this run."""
         if unnamed := self.config.placeholders():
             return f"upswing.resume({str(self.folder)!r}, {', '.join(f'{name}=...' for name in unnamed)})"
         return run_folder.resume_command(self.folder)
@@ -107,7 +114,7 @@ class Recorder:
             write_run_report(self.folder, self.folder)
 
 
-def _score(evaluation: Evaluation) -> dict[str, Any]:
+def _score(evaluation: Evaluation) -> Table:
     return {
         "score": evaluation.mean_return,
         "returns": evaluation.returns,

@@ -1,9 +1,7 @@
-"""Seeing that a resumed run is scored on the env that gave its stored score, or says that it is not."""
+"""Checking that a resumed run is scored on the env that gave its stored score."""
 
-import contextlib
 import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,14 +12,19 @@ from upswing.storage import run_folder
 from upswing.storage.config_file import read_config
 from upswing.training.loop import Loop
 
-_ROUNDING, _MATERIAL = 1e-3, 0.01
+# Relative changes in a score: one that rounding explains, and the smallest that is worth an error.
+_ROUNDING, _MARGIN = 1e-3, 0.01
 
 
 def check_stored_score(loop: Loop, folder: Path, may_differ: bool) -> None:
-    """`may_differ` says that the user has named the env, or knows that it has changed."""
-    summary: dict[str, Any] = {}
-    with contextlib.suppress(StorageError):
+    """Warn if a resumed run will be scored on another env than before, or refuse if that seems unintended.
+
+    `may_differ` says that the user has named the env, or knows that it has changed.
+    """
+    try:
         summary = run_folder.read_summary(folder)
+    except StorageError:
+        return
     if summary.get("score") is None:
         return
     if "delivered" in summary:
@@ -38,7 +41,7 @@ def _note_another_eval_env(loop: Loop, folder: Path, score: float) -> None:
 
 
 def _replay(loop: Loop, folder: Path, stored: list[float], may_differ: bool) -> None:
-    """upswing 0.1 did not record an eval_env, so only playing the score's episodes again can show that it had one."""
+    """Play the score's episodes again. upswing 0.1 did not record an eval_env, so only this shows that it had one."""
     again = loop.engine.play(loop.engine.policy(loop.state), len(stored), Stream.SCORE).returns
     old, new = float(np.mean(stored)), float(np.mean(again))
     if math.isclose(old, new, rel_tol=_ROUNDING):
@@ -53,9 +56,9 @@ def _replay(loop: Loop, folder: Path, stored: list[float], may_differ: bool) -> 
 
 
 def _differ(first: list[float], second: list[float]) -> bool:
-    """By a paired t-test that an unseeded env fails once in a thousand times."""
+    """Whether two lists of returns differ, by a paired t-test that an unseeded env fails once in 1,000 times."""
     from scipy.special import stdtrit
 
     differences, count = np.subtract(first, second), len(first)
     noise = stdtrit(count - 1, 0.9995) * differences.std(ddof=1) / math.sqrt(count) if count > 1 else 0
-    return bool(abs(differences.mean()) > max(noise, _MATERIAL * abs(np.mean(first))))
+    return bool(abs(differences.mean()) > max(noise, _MARGIN * abs(np.mean(first))))

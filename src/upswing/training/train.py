@@ -1,13 +1,12 @@
-"""`train` and `resume`."""
+"""Starting a run and resuming one: `train` and `resume`."""
 
 import contextlib
 from pathlib import Path
-from typing import Any
 
 from upswing.core import references
 from upswing.core.errors import SettingError, StorageError
 from upswing.core.programs import persistent_cache
-from upswing.core.types import PathLike
+from upswing.core.types import EnvLike, PathLike, Table
 from upswing.storage import run_folder
 from upswing.storage.checkpoint import Checkpoint
 from upswing.training.changes import describe_changes, resumed_config
@@ -22,18 +21,18 @@ from upswing.training.user_code import UserCode
 
 
 def train(
-    env: Any = None,
-    algo: Any = None,
+    env: EnvLike = None,
+    algo: str | type | None = None,
     steps: int | float | None = None,
     seed: int | None = None,
     out: PathLike | None = None,
     *,
     config: PathLike | None = None,
-    eval_env: Any = None,
+    eval_env: EnvLike = None,
     callback: Callback | None = None,
     overwrite: bool = False,
     progress: bool = True,
-    **settings: Any,
+    **settings: object,
 ) -> Run:
     """Train a policy on `env`, with Penalty PPO unless `algo` says otherwise.
 
@@ -41,9 +40,8 @@ def train(
     run's folder; without it nothing is written, unless the run is interrupted. `config` is a TOML file of settings,
     and any setting can be a keyword. `callback` is given an `Update` after each update.
     """
-    resolved = resolve_config(
-        given_settings(settings, env=env, algo=algo, steps=steps, seed=seed, eval_env=eval_env), config
-    )
+    given = given_settings(settings, env=env, algo=algo, steps=steps, seed=seed, eval_env=eval_env)
+    resolved = resolve_config(given, config)
     folder = None if out is None else Path(out).expanduser()
     with stop_signals(), contextlib.ExitStack() as resources:
         return start_run(resolved, folder, overwrite, resources).run(callback, progress)
@@ -53,12 +51,12 @@ def resume(
     path: PathLike,
     steps: int | float | None = None,
     *,
-    env: Any = None,
-    eval_env: Any = None,
+    env: EnvLike = None,
+    eval_env: EnvLike = None,
     callback: Callback | None = None,
     accept_code_change: bool = False,
     progress: bool = True,
-    **settings: Any,
+    **settings: object,
 ) -> Run:
     """Continue the run in the folder `path`, to its original total or on to `steps`.
 
@@ -73,15 +71,15 @@ def resume(
 
 def reopen_run(
     folder: Path,
-    changes: dict[str, Any],
+    changes: Table,
     resources: contextlib.ExitStack,
     has_spare_cores: bool = True,
     exact: bool = False,
 ) -> Loop:
-    """The run in `folder`, with `changes` to its settings. `changes` may also hold `accept_code_change`.
+    """Open the run in `folder` to continue it, with `changes` to its settings, or to `accept_code_change`.
 
-    `exact` is for a study's run, which must match an unbroken one. It has one time budget in all, and starts again if
-    its env cannot be put back as it was. The study answers for its settings and its code.
+    `exact` is for a study's run, which must match an unbroken one. Its time budget counts the time before it was
+    resumed, and it starts again if its envs cannot be restored. The study itself checks the settings and the code.
     """
     if not (folder / run_folder.CONFIG).is_file():
         run_folder.refuse_collection(folder)
@@ -110,7 +108,7 @@ def reopen_run(
 
 
 def start_run(config: Config, folder: Path | bool | None, overwrite: bool, resources: contextlib.ExitStack) -> Loop:
-    """A new run, in `folder`, or in a fresh one under ./runs if that is True. A mistake is found before any write."""
+    """Set up a new run in `folder`, or in a fresh one under ./runs if that is True. Mistakes are found first."""
     if isinstance(folder, Path):
         run_folder.refuse_as_output(folder, single=True)
         refuse_occupied(folder, config, overwrite)
@@ -122,23 +120,25 @@ def start_run(config: Config, folder: Path | bool | None, overwrite: bool, resou
     if not isinstance(folder, Path):
         return Loop(engine, code, None, None, resources)
     resources.enter_context(run_folder.locked(folder))
-    # Another process may have come first.
+    # Another process may have written here before the lock was taken.
     run_folder.refuse_existing(folder, overwrite)
     return Loop(engine, code, folder, None, resources)
 
 
 def refuse_occupied(folder: Path, config: Config, overwrite: bool) -> None:
+    """Raise an error if a new run in `folder` would destroy files that it should not."""
     run_folder.refuse_existing(folder, overwrite)
     if (opponent := config.env_settings.opponent) and folder.resolve() in (Path(opponent), Path(opponent).parent):
         raise SettingError(f"A new run in {folder} would delete its own opponent. Choose another folder.")
 
 
-def given_settings(settings: dict[str, Any], **named: Any) -> dict[str, Any]:
+def given_settings(settings: Table, **named: object) -> Table:
+    """`settings`, and those of the `named` arguments that are not None."""
     return settings | {name: value for name, value in named.items() if value is not None}
 
 
-def _read_checkpoint(folder: Path, config: Config, changes: dict[str, Any]) -> Checkpoint | None:
-    """None for a run that was killed before its first checkpoint, which starts again."""
+def _read_checkpoint(folder: Path, config: Config, changes: Table) -> Checkpoint | None:
+    """The run's checkpoint, or None if it was killed before its first and must start again."""
     if not (folder / run_folder.CHECKPOINT).exists():
         if (folder / run_folder.POLICY).exists():
             raise StorageError(
@@ -147,7 +147,8 @@ def _read_checkpoint(folder: Path, config: Config, changes: dict[str, Any]) -> C
             )
         return None
     checkpoint = Checkpoint.read(folder / run_folder.CHECKPOINT)
-    if "steps" in changes and config.run.steps <= checkpoint.header["step"] - _rollout_size(config):
+    rollout_size = config.algorithm.num_envs * config.algorithm.rollout_steps
+    if "steps" in changes and config.run.steps <= checkpoint.header["step"] - rollout_size:
         raise SettingError(f"steps is the new total, and this run is already at {checkpoint.header['step']:,}.")
     if "target_return" in changes:
         checkpoint.header["reached_target"] = False
@@ -159,10 +160,6 @@ def _read_checkpoint(folder: Path, config: Config, changes: dict[str, Any]) -> C
 def _resumes_exactly(checkpoint: Checkpoint, engine: Engine) -> bool:
     header = checkpoint.header
     is_over = header["step"] >= engine.config.run.steps or header["reached_target"]
-    # Where the clock ends a run, no two would match anyway.
+    # Two runs with a time budget would not match anyway.
     is_timed = engine.config.run.time_budget is not None
     return is_over or is_timed or engine.source.kind == "compiled" or header["saved_envs"] is not None
-
-
-def _rollout_size(config: Config) -> int:
-    return config.algorithm.num_envs * config.algorithm.rollout_steps
