@@ -1,83 +1,60 @@
 """Policy-gradient reinforcement learning on JAX. Names load on first use, so importing this is quick."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from upswing.analysis.report import Report, report
-    from upswing.collect.scoring import Evaluation
-    from upswing.core.errors import UpswingError
-    from upswing.inference.evaluate import check, evaluate
-    from upswing.inference.export.onnx import export_onnx
-    from upswing.inference.play import play
-    from upswing.jobs.result import SeedResult
-    from upswing.jobs.seeds import resume_seeds, train_seeds
-    from upswing.networks.policy import Policy
-    from upswing.networks.team import Team
-    from upswing.storage.policy_file import load_policy, save_policy
-    from upswing.studies.study import study
-    from upswing.studies.tune import Tuning, tune
-    from upswing.training.run import Run, Update
-    from upswing.training.train import resume, train
+    from upswing.analysis.report import Report as Report
+    from upswing.analysis.report import report as report
+    from upswing.collect.scoring import Evaluation as Evaluation
+    from upswing.core.errors import UpswingError as UpswingError
+    from upswing.inference.evaluate import check as check
+    from upswing.inference.evaluate import evaluate as evaluate
+    from upswing.inference.export.onnx import export_onnx as export_onnx
+    from upswing.inference.play import play as play
+    from upswing.jobs.result import SeedResult as SeedResult
+    from upswing.jobs.seeds import resume_seeds as resume_seeds
+    from upswing.jobs.seeds import train_seeds as train_seeds
+    from upswing.networks.policy import Policy as Policy
+    from upswing.networks.team import Team as Team
+    from upswing.storage.policy_file import load_policy as load_policy
+    from upswing.storage.policy_file import save_policy as save_policy
+    from upswing.studies.study import study as study
+    from upswing.studies.tune import Tuning as Tuning
+    from upswing.studies.tune import tune as tune
+    from upswing.training.run import Run as Run
+    from upswing.training.run import Update as Update
+    from upswing.training.train import resume as resume
+    from upswing.training.train import train as train
 
-__all__ = [
-    "Evaluation",
-    "Policy",
-    "Report",
-    "Run",
-    "SeedResult",
-    "Team",
-    "Tuning",
-    "Update",
-    "UpswingError",
-    "check",
-    "evaluate",
-    "export_onnx",
-    "load_policy",
-    "play",
-    "report",
-    "resume",
-    "resume_seeds",
-    "save_policy",
-    "study",
-    "train",
-    "train_seeds",
-    "tune",
-]
+    __version__: str
+else:
+    _NAMES = {
+        "analysis.report": ["Report", "report"],
+        "collect.scoring": ["Evaluation"],
+        "core.errors": ["UpswingError"],
+        "inference.evaluate": ["check", "evaluate"],
+        "inference.export.onnx": ["export_onnx"],
+        "inference.play": ["play"],
+        "jobs.result": ["SeedResult"],
+        "jobs.seeds": ["resume_seeds", "train_seeds"],
+        "networks.policy": ["Policy"],
+        "networks.team": ["Team"],
+        "storage.policy_file": ["load_policy", "save_policy"],
+        "studies.study": ["study"],
+        "studies.tune": ["Tuning", "tune"],
+        "training.run": ["Run", "Update"],
+        "training.train": ["resume", "train"],
+    }
+    _MODULES = {name: module for module, names in _NAMES.items() for name in names}
+    __all__ = sorted(_MODULES)
 
-_MODULES = {
-    "Evaluation": "collect.scoring",
-    "Policy": "networks.policy",
-    "Report": "analysis.report",
-    "Run": "training.run",
-    "SeedResult": "jobs.result",
-    "Team": "networks.team",
-    "Tuning": "studies.tune",
-    "Update": "training.run",
-    "UpswingError": "core.errors",
-    "check": "inference.evaluate",
-    "evaluate": "inference.evaluate",
-    "export_onnx": "inference.export.onnx",
-    "load_policy": "storage.policy_file",
-    "play": "inference.play",
-    "report": "analysis.report",
-    "resume": "training.train",
-    "resume_seeds": "jobs.seeds",
-    "save_policy": "storage.policy_file",
-    "study": "studies.study",
-    "train": "training.train",
-    "train_seeds": "jobs.seeds",
-    "tune": "studies.tune",
-}
+    def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("upswing")
+        if name not in _MODULES:
+            raise AttributeError(f"module 'upswing' has no attribute '{name}'")
+        return getattr(importlib.import_module(f"upswing.{_MODULES[name]}"), name)
 
-
-def __getattr__(name: str) -> Any:
-    if name == "__version__":
-        return importlib.import_module("importlib.metadata").version("upswing")
-    if name not in _MODULES:
-        raise AttributeError(f"module 'upswing' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"upswing.{_MODULES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

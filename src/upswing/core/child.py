@@ -1,7 +1,7 @@
-"""A child process that answers over a connection. Neither it nor any process that it starts outlives its parent.
+"""Child processes. Neither a child nor any process that it starts outlives the parent.
 
-It is a fresh interpreter. Forking after JAX has started can deadlock, and multiprocessing's spawn would run the user's
-script again.
+Each is a fresh interpreter: forking after JAX has started can deadlock, and multiprocessing's spawn would run the
+user's script again.
 """
 
 import contextlib
@@ -13,7 +13,6 @@ import subprocess
 import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 import cloudpickle
 
@@ -22,8 +21,9 @@ from upswing.core.watchdog import CallStatus, share_with_parent
 
 
 class Child:
+    """A process that runs `serve(connection)` from `module`, with `variables` added to its environment."""
+
     def __init__(self, module: str, cwd: Path | None = None, **variables: str) -> None:
-        """Start a process that calls `serve(connection)` in `module`, with more environment `variables`."""
         ours, theirs = socket.socketpair()
         path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
         self.status = CallStatus()
@@ -40,21 +40,21 @@ class Child:
             )
         self.connection = Connection(ours.detach())
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         """Send anything, the user's own classes and lambdas included."""
         self.send_bytes(cloudpickle.dumps(message))
 
     def send_bytes(self, message: bytes) -> None:
-        # A dead child is found by the receive that follows.
+        # If the child has died, the receive that follows reports it.
         with contextlib.suppress(ConnectionError):
             self.connection.send_bytes(message)
 
     def stop(self, patience: float) -> str:
         """Give the process `patience` seconds to end by itself, and say how it ended."""
         self.connection.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        try:
             self.process.wait(patience)
-        if self.process.returncode is None:
+        except subprocess.TimeoutExpired:
             _kill_descendants(self.process.pid)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
@@ -66,7 +66,7 @@ class Child:
 
 
 def _kill_descendants(pid: int) -> None:
-    """Those that have left the child's process group, with their own groups."""
+    """Kill the descendants that have left the process group of `pid`, each with its own group."""
     import psutil
 
     with contextlib.suppress(psutil.Error):
@@ -76,7 +76,7 @@ def _kill_descendants(pid: int) -> None:
                     os.killpg(group, signal.SIGKILL)
 
 
-def _leave_guard(connection: int) -> None:
+def _fork_guard(connection: int) -> None:
     """Fork a process that ends this one with its parent. A thread could not, while a C call holds the GIL."""
     guarded = os.getpid()
     if os.fork():
@@ -90,12 +90,12 @@ def _leave_guard(connection: int) -> None:
         os.killpg(guarded, signal.SIGKILL)
 
 
-def _serve(module: str, connection: int, slate: int) -> None:
-    _leave_guard(connection)
+def _serve(module: str, connection: int, status: int) -> None:
+    _fork_guard(connection)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # Programs that an env starts must not hold the connection open after this process has died.
     os.set_inheritable(connection, False)
-    share_with_parent(slate)
+    share_with_parent(status)
     with safe_streams(), contextlib.suppress(EOFError, ConnectionError):
         importlib.import_module(module).serve(Connection(connection))
 

@@ -1,4 +1,4 @@
-"""Where a run's time goes."""
+"""Measuring how a run's time is divided among its parts."""
 
 import contextlib
 import time
@@ -15,7 +15,7 @@ class Clock:
         self._parts = dict.fromkeys(PARTS, 0.0)
 
     def add_earlier(self, earlier: dict[str, float], cpu_seconds: float) -> None:
-        """Add the split of a run's earlier sittings."""
+        """Add the time that a run took before it was resumed, as `seconds` gave it."""
         self._started -= earlier["total"]
         self._cpu_started -= cpu_seconds
         for part in PARTS:
@@ -23,7 +23,7 @@ class Clock:
 
     @property
     def cpu_seconds(self) -> float:
-        """Of all this process's threads, and of no worker process."""
+        """The CPU time of all this process's threads. Worker processes are not counted."""
         return time.process_time() - self._cpu_started
 
     def add(self, part: str, seconds: float) -> None:
@@ -38,5 +38,6 @@ class Clock:
             self.add(part, self.seconds()["other"] - before)
 
     def seconds(self) -> dict[str, float]:
+        """The seconds so far in each of `PARTS`, in `other` work, and in `total`."""
         total = time.perf_counter() - self._started
         return {**self._parts, "other": total - sum(self._parts.values()), "total": total}

@@ -44,10 +44,12 @@ def describe_exception(error: BaseException) -> str:
 
 
 def missing_extra(purpose: str, extra: str) -> str:
+    """The message that tells the user to install an optional dependency."""
     return f"{purpose} needs the '{extra}' extra. In upswing's folder, run: pip install \".[{extra}]\""
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say which extra provides it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

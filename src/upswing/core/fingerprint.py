@@ -1,12 +1,12 @@
 """A digest of Python objects that no file names, such as a class in a script. It is the same in every process."""
 
+import contextlib
 import dis
 import functools
 import hashlib
 import inspect
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
-from typing import Any
 
 import gymnasium
 
@@ -19,22 +19,22 @@ _SPACE_CACHES = ("low_repr", "high_repr", "_np_random")
 
 
 class Fingerprint:
-    """Follows functions and classes into the constants, helpers and closures that they read.
+    """A digest of `values`, and of the constants, helpers and closures that their functions and classes read.
 
-    What another process could import counts by its name alone, and is listed in `named`. Without `state`, nothing
-    counts that running the code may change: lists, dicts, an instance's attributes and whatever the code assigns to.
+    What another process could import counts by its name alone, and is listed in `named`. Without `state`, the digest
+    ignores whatever running the code may change: lists, dicts, an instance's attributes and assigned variables.
     """
 
-    def __init__(self, values: Iterable[Any], state: bool) -> None:
+    def __init__(self, values: Iterable[object], state: bool) -> None:
         self.named: set[str] = set()
         self.has_code = False
         self._state = state
         self._assigned: set[str] = set()
         # Each object is kept, so that no other can take its id.
-        self._seen: dict[int, tuple[Any, str]] = {}
+        self._seen: dict[int, tuple[object, str]] = {}
         self.digest = self._of(tuple(values))
 
-    def _of(self, value: Any) -> str:
+    def _of(self, value: object) -> str:
         if type(value) in _PLAIN:
             return hashlib.sha256(value).hexdigest() if type(value) is bytes else repr(value)
         if id(value) not in self._seen:
@@ -46,7 +46,7 @@ class Fingerprint:
             self._seen[id(value)] = value, hashlib.sha256(repr(parts).encode()).hexdigest()
         return self._seen[id(value)][1]
 
-    def _parts(self, value: Any) -> Iterable[Any]:
+    def _parts(self, value: object) -> Iterable[object]:
         if isinstance(value, tuple):
             return value
         if inspect.ismodule(value):
@@ -63,16 +63,16 @@ class Fingerprint:
             return self._function_parts(value)
         return self._object_parts(value)
 
-    def _class_parts(self, kind: type) -> Iterable[Any]:
+    def _class_parts(self, kind: type) -> Iterable[object]:
         for part in vars(kind).values():
             if inspect.isfunction(part):
                 self._note_assignments(part.__code__)
-        # Python keeps its own books under these names, and pickling adds to them.
+        # These names hold Python's own bookkeeping, which pickling adds to.
         own = {name: part for name, part in vars(kind).items() if not name.startswith(("__", "_abc_"))}
         methods = {name: part for name, part in vars(kind).items() if inspect.isfunction(part)}
         return *self._variables(own | methods), kind.__bases__
 
-    def _function_parts(self, function: FunctionType) -> Iterable[Any]:
+    def _function_parts(self, function: FunctionType) -> Iterable[object]:
         code, read = function.__code__, {}
         self._note_assignments(code)
         if not is_installed(code.co_filename):
@@ -80,13 +80,11 @@ class Fingerprint:
             names = {step.argval for step in _instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
             read = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            try:
+            with contextlib.suppress(ValueError):  # The variable may have no value yet.
                 read[name] = cell.cell_contents
-            except ValueError:  # The variable has no value yet.
-                continue
         return code, function.__defaults__, *self._variables(read | (function.__kwdefaults__ or {}))
 
-    def _object_parts(self, value: Any) -> Iterable[Any]:
+    def _object_parts(self, value: object) -> Iterable[object]:
         if isinstance(value, property):
             return value.fget, value.fset
         if isinstance(value, functools.cached_property):
@@ -99,15 +97,15 @@ class Fingerprint:
             return [type(getattr(value, "unwrapped", value))]
         if isinstance(value, gymnasium.Space):
             return type(value), *(item for item in sorted(vars(value).items()) if item[0] not in _SPACE_CACHES)
-        if type(value) in (list, dict):
+        if type(value) is list or type(value) is dict:
             return value.items() if isinstance(value, dict) else value
         try:
             reduced = value.__reduce_ex__(4)
-        except Exception:  # It cannot be pickled either, which is reported where that matters.
+        except Exception:  # An object that cannot be pickled is reported by whatever needs to send it.
             return [type(value)]
         return [tuple(part) if isinstance(part, Iterator) else part for part in reduced]
 
-    def _variables(self, values: dict[str, Any]) -> list[tuple[str, Any]]:
+    def _variables(self, values: dict[str, object]) -> list[tuple[str, object]]:
         return [(name, values[name]) for name in sorted(values) if self._state or name not in self._assigned]
 
     def _note_assignments(self, code: CodeType) -> None:
@@ -116,7 +114,7 @@ class Fingerprint:
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """With those of the functions and comprehensions inside it."""
+    """The bytecode of a function, and of the functions and comprehensions inside it."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

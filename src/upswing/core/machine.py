@@ -19,7 +19,7 @@ _MEMORY_FILES = {
 
 
 def available_cores() -> int:
-    """A quota of part of a core counts as a core."""
+    """The number of cores that this process may use. A quota of part of a core counts as a core."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for version, group in _control_groups("cpu"):
         # A group has these files only if the controller is enabled for it.
@@ -31,7 +31,7 @@ def available_cores() -> int:
 
 
 def available_memory() -> int:
-    """In bytes. Cached files count as free, since the system gives them up on demand."""
+    """The bytes that this process may still use. Cached files count as free, since the system gives them up."""
     free = psutil.virtual_memory().available
     for version, group in _control_groups("memory"):
         *names, prefix = _MEMORY_FILES[version]
@@ -45,7 +45,7 @@ def available_memory() -> int:
 
 
 def _control_groups(controller: str) -> Iterator[tuple[int, Path]]:
-    """The version and the folder of this process's group, and of each group around it, whose limits bind it too."""
+    """The version and folder of this process's control group, and of each enclosing one, whose limits also apply."""
     if not (_PROCESS / "cgroup").exists():
         return
     memberships = (line.split(":", 2) for line in (_PROCESS / "cgroup").read_text().splitlines())

@@ -9,37 +9,40 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType
-from typing import Any
 
 _VARIABLE = "UPSWING_PINNED_FILES"
 _sources: dict[Path, bytes] = {}
 
 
 def source_of(file: Path) -> bytes:
+    """A file's pinned source or, if it is not pinned, what is on disk."""
     pinned_source = _sources.get(file.resolve())
     return file.read_bytes() if pinned_source is None else pinned_source
 
 
 def exists(file: Path) -> bool:
+    """Whether a file is on disk, or was when it was pinned."""
     return file.is_file() or file.resolve() in _sources
 
 
 class Loader(SourceFileLoader):
-    """Reads no .pyc, which may be of another version of the file."""
+    """Loads a module from its pinned source. It reads no .pyc, which may be of another version of the file."""
 
     def get_code(self, fullname: str) -> CodeType:
         return self.source_to_code(source_of(Path(self.path)), self.path)
 
 
 class _Finder:
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    """An import finder that gives pinned files to `Loader`."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if not any(name.rpartition(".")[2] in (file.stem, file.parent.name) for file in tuple(_sources)):
             return None
-        spec = PathFinder.find_spec(name, path, target)
+        spec = PathFinder.find_spec(name, path)
         if spec and spec.origin and Path(spec.origin).resolve() in _sources:
             spec.loader = Loader(name, spec.origin)
         return spec
@@ -75,7 +78,7 @@ def _install(sources: dict[Path, bytes]) -> _Finder:
 
 
 if _VARIABLE in os.environ:
-    # A process that outlives the run has nothing to keep to.
+    # The file is gone if the run has ended, and then nothing is pinned.
     with contextlib.suppress(OSError):
         _inherited = json.loads(Path(os.environ[_VARIABLE]).read_bytes())
         _install({Path(file): source.encode("latin-1") for file, source in _inherited.items()})

@@ -1,4 +1,4 @@
-"""Compiling: JAX's and XLA's options, and the persistent cache."""
+"""Compiling jitted functions: the options for JAX and XLA, and the cache on disk."""
 
 import contextlib
 import logging
@@ -12,13 +12,16 @@ from typing import Any
 import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from upswing.core.clock import Clock
 from upswing.core.errors import SettingError
 from upswing.core.machine import available_memory
+from upswing.core.types import Table
 
-_CPU_OPTIONS = {
-    # XLA keeps to 256-bit vectors unless told that wider ones are welcome.
+_CPU_OPTIONS: Table = {
+    # XLA keeps to 256-bit vectors unless told that wider ones are allowed.
     "xla_cpu_prefer_vector_width": 512,
     # Our operations are too small to share among threads, and reusing buffers keeps them in the cache.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
@@ -26,9 +29,9 @@ _CPU_OPTIONS = {
 _UNREADABLE_ENTRY = r"Error reading persistent compilation cache entry for '([\w.-]+)'"
 
 
-def as_key(data: Any) -> jax.Array:
-    """A typed key from its two stored words, whatever generator the process defaults to."""
-    return jax.random.wrap_key_data(data, impl="threefry2x32")
+def as_key(data: ArrayLike) -> jax.Array:
+    """Make a JAX key from its two 32-bit words, whatever generator the process defaults to."""
+    return jax.random.wrap_key_data(jax.numpy.asarray(data), impl="threefry2x32")
 
 
 def start_backend() -> None:
@@ -46,25 +49,27 @@ def start_backend() -> None:
 
 
 class Program:
-    """A jitted function with its leading, static arguments bound. It compiles at its first call, on the clock."""
+    """A jitted function with its leading, static arguments bound. It compiles at its first call, timed by `clock`."""
 
-    def __init__(self, jitted: Any, clock: Clock, *static: Any) -> None:
+    def __init__(self, jitted: jax.stages.Wrapped, clock: Clock, *static: object) -> None:
         self.jitted, self.clock, self.static = jitted, clock, static
-        self._compiled: Any = None
+        self._compiled: jax.stages.Compiled | None = None
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: PyTree) -> PyTree:
         if self._compiled is None:
             on_cpu = jax.default_backend() == "cpu"
             with self.clock.measure("compiling"):
                 compiled = self.jitted.lower(*self.static, *arguments).compile(_CPU_OPTIONS if on_cpu else None)
             if on_cpu:
-                _refuse_oversized(compiled.memory_analysis())
+                _refuse_oversized(compiled)
             self._compiled = compiled
         return self._compiled(*arguments)
 
 
-def _refuse_oversized(sizes: Any) -> None:
-    """XLA knows what a user's own network, loss or env needs. The system would kill the process with no message."""
+def _refuse_oversized(compiled: jax.stages.Compiled) -> None:
+    """Raise an error if XLA says that a program will not fit in memory. The system would kill it with no message."""
+    sizes = compiled.memory_analysis()
+    assert sizes
     needed, free = sizes.temp_size_in_bytes + sizes.output_size_in_bytes, available_memory()
     if needed > free:
         raise SettingError(
@@ -100,9 +105,9 @@ def persistent_cache(enabled: bool = True) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _replacing_unreadable_entries(folder: Path) -> Iterator[None]:
-    """A kill or a full disk can tear an entry, and JAX never writes over one.
+    """Delete the cache entries that JAX cannot read. A kill or a full disk can leave one, and JAX never replaces it.
 
-    It warns, compiles the program, and stores it if the entry has gone by then. The warning names only the function,
+    JAX warns, compiles the program, and stores it if the entry has gone by then. The warning names only the function,
     so that function's other entries go too.
     """
     show = warnings.showwarning
@@ -121,7 +126,7 @@ def _replacing_unreadable_entries(folder: Path) -> Iterator[None]:
         yield
 
 
-def _configure(values: dict[str, Any]) -> None:
+def _configure(values: Table) -> None:
     for name, value in values.items():
         jax.config.update(name, value)
     # JAX reads these options once, at its first compilation, unless it is reset.

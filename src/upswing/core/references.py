@@ -1,4 +1,4 @@
-"""The user's code by name: `package.module:Name` and `file.py:Name`."""
+"""References, which name the user's code as `package.module:Name` or `file.py:Name`."""
 
 import contextlib
 import hashlib
@@ -7,15 +7,16 @@ import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 
 from upswing.core.errors import SettingError, describe_exception, nearest
-from upswing.core.imports import watching_imports
+from upswing.core.imports import file_of, watching_imports
 from upswing.core.pinned_files import Loader, exists, source_of
-from upswing.core.user_files import code_behind, is_the_users, prefer_neighbours, with_neighbours
+from upswing.core.user_files import code_behind, locate, prefer_neighbours, with_neighbours
 
+T = TypeVar("T")
 _FILE_MODULE_PREFIX = "_upswing_file_"
 _UNNAMED_PREFIX = "<python object "
 _imported: dict[Path, tuple[dict[Path, bytes], ModuleType]] = {}
@@ -23,11 +24,12 @@ _imported: dict[Path, tuple[dict[Path, bytes], ModuleType]] = {}
 
 
 def is_reference(text: str) -> bool:
+    """Whether `text` has the form of a reference."""
     location, _, name = text.rpartition(":")
     return bool(location) and all(part.isidentifier() for part in name.split("."))
 
 
-def anchor(value: Any, folder: Path = Path()) -> Any:
+def anchor(value: T, folder: Path = Path()) -> T | str:
     """Make a `file.py:Name` absolute, looking in `folder` first. Anything else is returned as it is."""
     if not (isinstance(value, str) and is_reference(value)):
         return value
@@ -38,14 +40,14 @@ def anchor(value: Any, folder: Path = Path()) -> Any:
     return f"{(folder / path if (folder / path).exists() else path).resolve()}:{name}"
 
 
-def load(value: Any) -> Any:
+def load(value: object) -> Any:
     """The object that a reference names. An object that is not a string is returned as it is."""
     if not isinstance(value, str):
         return value
     if not is_reference(value):
         raise SettingError(f"'{value}' does not name any code. Write file.py:Name or package.module:Name.")
     location, _, name = value.rpartition(":")
-    found: Any = import_location(location)
+    found: object = import_location(location)
     for part in name.split("."):
         if not hasattr(found, part):
             public = [option for option in dir(found) if not option.startswith("_")]
@@ -55,13 +57,15 @@ def load(value: Any) -> Any:
 
 
 def load_users_files(names: list[str]) -> None:
-    """Loading them shows what they really import. One that fails is reported where it is needed."""
-    for name in filter(is_the_users, names):
-        with contextlib.suppress(SettingError):
-            import_location(name.rpartition(":")[0])
+    """Import the user's files among `names`, to see what they import. A failure is reported when the file is used."""
+    for location in (name.rpartition(":")[0] for name in names):
+        if locate(location)[1]:
+            with contextlib.suppress(SettingError):
+                import_location(location)
 
 
 def import_location(location: str) -> ModuleType:
+    """Import the part of a reference before the colon: a module or a file."""
     path = Path(location).expanduser().resolve() if location.endswith(".py") else None
     if path and not exists(path):
         raise SettingError(f"There is no file {path}.")
@@ -89,12 +93,13 @@ def name_of(value: Any) -> str:
     return f"{module.__file__ if module.__name__.startswith(_FILE_MODULE_PREFIX) else module.__name__}:{name}"
 
 
-def is_placeholder(value: Any) -> bool:
+def is_placeholder(value: object) -> bool:
+    """Whether `value` is the text that `name_of` gives for an object that cannot be imported."""
     return isinstance(value, str) and value.startswith(_UNNAMED_PREFIX)
 
 
-def short_name(value: Any) -> str:
-    """A name for messages and folders."""
+def short_name(value: object) -> str:
+    """The name of `value` without its file or module, for messages and folders."""
     return name_of(value).removeprefix(_UNNAMED_PREFIX).removesuffix(">").rpartition(":")[2]
 
 
@@ -125,6 +130,6 @@ def _import_file(path: Path) -> ModuleType:
 def _forget_modules(files: set[Path]) -> None:
     names = tuple(file.name for file in files)
     for name, module in list(sys.modules.items()):
-        place = str(getattr(module, "__dict__", {}).get("__file__"))
+        place = file_of(module)
         if name != "__main__" and place.endswith(names) and (Path(place) in files or Path(place).resolve() in files):
             del sys.modules[name]

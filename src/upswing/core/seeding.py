@@ -6,6 +6,8 @@ import numpy as np
 
 
 class Stream(IntEnum):
+    """The uses of random numbers. Each has a stream of its own."""
+
     NETWORKS = 0
     RESET = 1
     COLLECT = 2
@@ -22,11 +24,12 @@ def stream_key(seed: int, stream: Stream, index: int = 0) -> np.ndarray:
 
 
 def child_key(key: np.ndarray, index: int) -> np.ndarray:
+    """The data of an independent key, derived from `key` and `index`."""
     return np.random.SeedSequence(key, spawn_key=(index,)).generate_state(2)
 
 
 def alternating(seeds: list[int]) -> list[int]:
-    """Even and odd in turn. In a game of two sides that picks the policy's, so it plays each as often."""
+    """Make seeds even and odd in turn. In a two-sided game that picks the policy's side, so it plays both equally."""
     return [seed & ~1 | index % 2 for index, seed in enumerate(seeds)]
 
 

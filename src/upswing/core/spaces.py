@@ -1,133 +1,34 @@
 """Gymnasium spaces as a flat list of named arrays, which is how the rest of the library sees them."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from upswing.core.errors import EnvError, SettingError, nearest
+from upswing.core.leaves import Leaf, Place, Role, ShapeError, read_leaves
+from upswing.core.types import Table
 
 Arrays = dict[str, Any]
 """A value of a space, or a batch of them: one array per leaf, by the leaf's name."""
 
 MASK, MEMORY, STATE = "/mask", "/memory", "/state"
-"""Keys that travel beside an observation's leaves: the legal options, a GRU's state, and a multi-agent `state()`."""
+"""Keys stored beside an observation's leaves: the action mask, the recurrent state, and a multi-agent `state()`."""
 MASK_KEY = "action_mask"
-"""What envs call the mask, in an observation or in `info`."""
-
-Role = Literal["observation", "action"]
-Place = tuple[str | int, ...]
-
-# Envs write "no bound" as the largest float or integer about as often as they write it as infinity.
-_UNBOUNDED_FLOAT, _UNBOUNDED_INTEGER = 1e30, 2**31 - 128
-_EXACT_IN_FLOAT32 = 2**24
-
-
-class ShapeError(EnvError):
-    """A value that does not have the form of its space."""
-
-
-@dataclass(frozen=True)
-class Leaf:
-    """One array of a space. A discrete element takes the integers from its `low` to its `high`."""
-
-    name: str
-    path: Place
-    discrete: bool
-    shape: tuple[int, ...]
-    dtype: str
-    low: tuple[float, ...]
-    high: tuple[float, ...]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def signature(self) -> tuple[Any, ...]:
-        """What must agree between a policy and an env. The dtype need not."""
-        return self.path, self.discrete, self.shape, self.low, self.high
-
-    @property
-    def is_integer(self) -> bool:
-        return np.dtype(self.dtype).kind != "f"
-
-    @property
-    def unbounded_from(self) -> float:
-        """The size from which a bound of this leaf stands for no bound."""
-        return _UNBOUNDED_INTEGER if self.is_integer else min(_UNBOUNDED_FLOAT, float(np.finfo(self.dtype).max))
-
-    @property
-    def element_names(self) -> list[str]:
-        if self.size == 1:
-            return [self.name]
-        return [f"{self.name}[{', '.join(map(str, index))}]" for index in np.ndindex(self.shape)]
-
-    @cached_property
-    def choices(self) -> tuple[int, ...]:
-        return tuple(int(high - low) + 1 for low, high in zip(self.low, self.high, strict=True))
-
-    @cached_property
-    def working_dtype(self) -> np.dtype:
-        """The type in which observations of this leaf are kept. Readings keep their digits, and images need none."""
-        if self.discrete or self.dtype in ("uint8", "bool"):
-            return np.dtype("int32" if self.discrete else "uint8")
-        return np.dtype("float32" if np.can_cast(self.dtype, "float32") or len(self.shape) > 2 else "float64")
-
-    def find(self, value: Any) -> Any:
-        """This leaf's part of a nested value."""
-        try:
-            for key in self.path:
-                value = value[key]
-        except (KeyError, IndexError, TypeError):
-            raise ShapeError(f"'{self.name}' is missing from the observation") from None
-        return value
-
-    def pick(self, value: Any) -> np.ndarray:
-        """This leaf's part of a nested value, as numbers. It may share memory with the value."""
-        value = self.find(value)
-        try:
-            array = np.asarray(value)
-            if array.dtype == object:
-                # A pandas row with a bool among its numbers, for one.
-                array = np.array(array.tolist())
-        except ValueError:
-            raise ShapeError(f"'{self.name}' is ragged, not an array of shape {self.shape}") from None
-        if array.dtype.kind not in "fiub":
-            raise ShapeError(f"'{self.name}' is not an array of numbers: {value!r:.60}")
-        if self.discrete and array.dtype.kind == "f" and (array != np.round(array)).any():
-            raise ShapeError(f"'{self.name}' is discrete, but holds {value!r:.60}")
-        if self.working_dtype == np.uint8 and array.dtype not in (np.uint8, bool):
-            # These are kept as bytes, which would hide a NaN, a fraction or an overflow.
-            lost = array != np.clip(np.round(array.astype(float)), 0, 255)
-            if lost.any():
-                raise ShapeError(f"'{self.name}' holds {array[lost][0]}, but its space is {self.dtype}")
-        return array
+"""The key under which envs give the action mask, in an observation or in `info`."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The leaves of a space, with Dict keys in sorted order."""
+    """A space as a flat list of leaves, with Dict keys in sorted order. It converts values to and from `Arrays`."""
 
     leaves: tuple[Leaf, ...]
 
     @classmethod
-    def of(cls, space: Any, role: Role, keys: Sequence[str] = ()) -> "Layout":
+    def of(cls, space: object, role: Role, keys: Sequence[str] = ()) -> "Layout":
         """The layout of `space`, or of the parts that `keys` name (`a.b` for a nested key)."""
-        parts = list(_walk(space, (), role))
-        names = [_name(path, role) for path, _ in parts]
-        if len(set(names)) < len(names):
-            raise EnvError(f"Two parts of the {role} space have the same dotted name. Rename the key with a dot in it.")
-        for key in keys:
-            if not any(_covers(key, name) for name in names):
-                raise SettingError(f"The observation has no key '{key}'. {nearest(key, names)}")
-        chosen = [
-            part for part, name in zip(parts, names, strict=True) if not keys or any(_covers(k, name) for k in keys)
-        ]
-        return cls(tuple(_leaf(path, part, role) for path, part in chosen))
+        return cls(read_leaves(space, role, keys))
 
     def without(self, other: "Layout") -> "Layout":
         return Layout(tuple(leaf for leaf in self.leaves if leaf not in other.leaves))
@@ -135,7 +36,7 @@ class Layout:
     def zeros(self, *batch: int) -> Arrays:
         return {leaf.name: np.zeros((*batch, *leaf.shape), leaf.working_dtype) for leaf in self.leaves}
 
-    def write(self, value: Any, into: Arrays, row: int) -> None:
+    def write(self, value: object, into: Arrays, row: int) -> None:
         """Copy one nested observation into a row of a batch."""
         for leaf in self.leaves:
             array = leaf.pick(value)
@@ -146,8 +47,8 @@ class Layout:
                 array = array.reshape(leaf.shape)
             into[leaf.name][row] = array
 
-    def split(self, values: Any, count: int) -> Arrays:
-        """Copy a nested batch of `count` observations, in the form that vector envs give."""
+    def split(self, values: object, count: int) -> Arrays:
+        """Copy a nested batch of `count` observations, as a vector env gives it, into one array per leaf."""
         arrays = {}
         for leaf in self.leaves:
             array, shape = leaf.pick(values), (count, *leaf.shape)
@@ -167,7 +68,7 @@ class Layout:
         return self.join({x.name: arrays[x.name][row if x.discrete else (row, ...)] for x in self.leaves})
 
     def find_fault(self, arrays: Arrays) -> tuple[tuple[int, ...], str] | None:
-        """The batch index and a description of the first value that no network should be given."""
+        """The batch index and a description of the first value that is not finite or not in its discrete space."""
         for leaf in self.leaves:
             array = np.asarray(arrays[leaf.name])
             if leaf.discrete:
@@ -187,6 +88,7 @@ class Layout:
 
     @property
     def options(self) -> int:
+        """The number of options of all discrete elements together, which is the length of an action mask."""
         return sum(self.choices)
 
     def read_mask(self, mask: Any, rows: int | None = None) -> np.ndarray:
@@ -194,9 +96,8 @@ class Layout:
         wanted = f"It needs {self.options} entries, each true or false: the options of each choice, side by side"
         mask = [mask[key] for key in sorted(mask)] if isinstance(mask, dict) else mask
         try:
-            by_choice = isinstance(mask, tuple | list) and [np.shape(x)[-1:] for x in mask] == [
-                (n,) for n in self.choices
-            ]
+            shapes = [np.shape(part)[-1:] for part in mask] if isinstance(mask, tuple | list) else None
+            by_choice = shapes is not None and shapes == [(count,) for count in self.choices]
             array = np.concatenate(mask, axis=-1) if by_choice and len(mask) > 1 else np.asarray(mask)
         except ValueError:
             raise ShapeError(f"the mask is ragged. {wanted}") from None
@@ -214,11 +115,11 @@ class Layout:
         starts = np.cumsum([0, *self.choices[:-1]])
         return np.asarray(np.logical_or.reduceat(mask, starts, axis=-1).all(axis=-1))
 
-    def to_json(self) -> list[dict[str, Any]]:
+    def to_json(self) -> list[Table]:
         return [asdict(leaf) for leaf in self.leaves]
 
     @classmethod
-    def from_json(cls, leaves: list[dict[str, Any]]) -> "Layout":
+    def from_json(cls, leaves: list[Table]) -> "Layout":
         frozen = [{key: tuple(v) if isinstance(v, list) else v for key, v in leaf.items()} for leaf in leaves]
         return cls(tuple(Leaf(**fields) for fields in frozen))  # type: ignore[arg-type]
 
@@ -229,75 +130,13 @@ class Layout:
         )
 
 
-def _name(path: Place, role: Role) -> str:
-    return ".".join(map(str, path)) or role
-
-
-def _covers(key: str, name: str) -> bool:
-    return name == key or name.startswith(key + ".")
-
-
-def _walk(space: Any, path: Place, role: Role) -> Iterator[tuple[Place, Any]]:
-    from gymnasium import spaces
-
-    if isinstance(space, spaces.Dict) and space.spaces:
-        if not all(isinstance(key, str) for key in space.spaces):
-            raise EnvError(f"The {role} space has a Dict with keys {list(space.spaces)}. Use strings as keys.")
-        for key in sorted(space.spaces):
-            yield from _walk(space[key], (*path, key), role)
-    elif isinstance(space, spaces.Tuple) and space.spaces:
-        for index, part in enumerate(space.spaces):
-            yield from _walk(part, (*path, index), role)
-    else:
-        yield path, space
-
-
-def _leaf(path: Place, space: Any, role: Role) -> Leaf:
-    from gymnasium import spaces
-
-    low: Any
-    high: Any
-    if isinstance(space, spaces.Box):
-        # Observations are normalised by their statistics, so only an action needs its bounds.
-        low, high = (space.low.astype(float), space.high.astype(float)) if role == "action" else ((), ())
-    elif isinstance(space, spaces.Discrete):
-        low, high = space.start, int(space.start) + int(space.n) - 1
-    elif isinstance(space, spaces.MultiDiscrete):
-        low, high = space.start, space.start.astype(int) + space.nvec.astype(int) - 1
-    elif isinstance(space, spaces.MultiBinary):
-        low, high = np.zeros(space.shape, int), np.ones(space.shape, int)
-    else:
-        raise EnvError(_unsupported(path, space, role))
-    shape, discrete = tuple(int(n) for n in space.shape or ()), not isinstance(space, spaces.Box)
-    if 0 in shape:
-        raise EnvError(_unsupported(path, space, role))
-    bounds = (tuple(np.ravel(bound).tolist()) for bound in (low, high))
-    leaf = Leaf(_name(path, role), path, discrete, shape, np.dtype(space.dtype).name, *bounds)
-    reach = _EXACT_IN_FLOAT32 if leaf.is_integer and not discrete else leaf.unbounded_from
-    if any(low > reach or high < -reach for low, high in zip(leaf.low, leaf.high, strict=True)):
-        raise EnvError(
-            f"'{leaf.name}' in the {role} space has a range wholly beyond ±{reach:.3g}, which 32-bit numbers cannot "
-            "follow. Move the range to zero, and apply the offset inside the env."
-        )
-    return leaf
-
-
-def _unsupported(path: Place, space: Any, role: Role) -> str:
-    where = f"'{_name(path, role)}' in the {role} space" if path else f"The {role} space"
-    fix = " Choose the other keys with the setting observation_keys." if path and role == "observation" else ""
-    return (
-        f"{where} is a {type(space).__module__.partition('.')[0]} {type(space).__name__}, which is not supported. "
-        f"Use Gymnasium's Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple, with at least one element.{fix}"
-    )
-
-
-def _nest(items: list[tuple[Place, Any]]) -> Any:
+def _nest(items: list[tuple[Place, object]]) -> object:
     if not items[0][0]:
         return items[0][1]
-    groups: dict[str | int, list[tuple[Place, Any]]] = {}
+    groups: dict[str | int, list[tuple[Place, object]]] = {}
     for path, array in items:
         groups.setdefault(path[0], []).append((path[1:], array))
-    nested: Mapping[str | int, Any] = {key: _nest(group) for key, group in groups.items()}
+    nested = {key: _nest(group) for key, group in groups.items()}
     if isinstance(items[0][0][0], str):
         return nested
     # A part of a Tuple that the layout leaves out keeps its place.

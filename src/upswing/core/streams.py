@@ -5,22 +5,22 @@ import errno
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import TextIO
 
 from upswing.core.errors import StorageError
 
 # A closed pipe (EINVAL on Windows), a terminal that hung up, and a closed descriptor. A full disk is still an error.
 _READER_IS_GONE = (errno.EPIPE, errno.EINVAL, errno.EIO, errno.EBADF)
-_PLAIN = str.maketrans({"−": "-", "–": "-", "±": "+/-", "×": "x", "λ": "lambda", "…": "..."})
+_ASCII = str.maketrans({"−": "-", "–": "-", "±": "+/-", "×": "x", "λ": "lambda", "…": "..."})
 
 
 class SafeStream:
-    """A text stream that drops what nobody reads any more, and spells out what its encoding lacks."""
+    """A text stream that discards output once its reader has gone, and replaces characters it cannot encode."""
 
     def __init__(self, stream: TextIO | None) -> None:
         self._stream = None if stream is None or getattr(stream, "closed", False) else stream
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
 
     def isatty(self) -> bool:
@@ -28,23 +28,23 @@ class SafeStream:
 
     def write(self, text: str) -> int:
         if self._stream:
-            with _dropping(self._stream):
+            with _discarding_on_error(self._stream):
                 try:
                     self._stream.write(text)
                 except UnicodeEncodeError:
                     encoding = self._stream.encoding
-                    self._stream.write(text.translate(_PLAIN).encode(encoding, "backslashreplace").decode(encoding))
+                    self._stream.write(text.translate(_ASCII).encode(encoding, "backslashreplace").decode(encoding))
         return len(text)
 
     def flush(self) -> None:
         if self._stream:
-            with _dropping(self._stream):
+            with _discarding_on_error(self._stream):
                 self._stream.flush()
 
 
 @contextlib.contextmanager
 def safe_streams() -> Iterator[None]:
-    """Make `sys.stdout` and `sys.stderr` forgiving, for what an env prints too."""
+    """Make `sys.stdout` and `sys.stderr` into `SafeStream`s, so that an env's `print` cannot fail either."""
     out, err = SafeStream(sys.stdout), SafeStream(sys.stderr)
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
@@ -55,14 +55,14 @@ def safe_streams() -> Iterator[None]:
 
 
 def fill_closed_descriptors() -> None:
-    """Otherwise the next file opened would become standard output, and take in whatever a simulator prints."""
+    """Open /dev/null on closed standard descriptors, or the next file opened would receive a simulator's output."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
 
 
 @contextlib.contextmanager
-def _dropping(stream: TextIO) -> Iterator[None]:
+def _discarding_on_error(stream: TextIO) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -8,49 +8,47 @@ import io
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cloudpickle
 
-from upswing.core.imports import held_by, is_installed, read_imports, seen_importing
+from upswing.core.imports import is_installed, modules_held_by, read_imports, seen_importing
 from upswing.core.pinned_files import exists, source_of
 
 
 class Code(NamedTuple):
+    """A group of the user's source files."""
+
     root: Path
-    """The folder that its imports start from."""
+    """The folder from which they are imported."""
     files: tuple[Path, ...]
 
 
 def code_behind(references: list[str], words: Iterable[str] = ()) -> list[Code]:
-    """The files that the references name, and all that those import, but for installed packages.
+    """The user's files that `references` name, and all that those import, apart from installed packages.
 
-    More is found once they are loaded, which may extend `sys.path`. `words` may complete a name that a file computes.
+    More are found once they are loaded, which may extend `sys.path`. `words` may complete a computed module name.
     """
 
     @functools.cache
     def imports_of(file: Path) -> set[str]:
         imports = read_imports(source_of(file))
-        return imports.possible(words) | seen_importing(file) | (held_by(file) if imports.prefixes else set())
+        return imports.possible(words) | seen_importing(file) | (modules_held_by(file) if imports.prefixes else set())
 
     return _follow(references, imports_of)
 
 
 def stated_code_behind(references: list[str]) -> list[Code]:
-    """By import statements alone, as in the digests that upswing 0.1 stored."""
+    """As `code_behind`, but by import statements alone, to match the digests that upswing 0.1 stored."""
     return _follow(references, lambda file: read_imports(source_of(file)).stated)
 
 
-def is_the_users(reference: str) -> bool:
-    return bool(_locate(reference.rpartition(":")[0])[1])
-
-
-def modules_behind(value: Any) -> list[str]:
+def modules_behind(value: object) -> list[str]:
     """The modules that another process must import to unpickle `value`."""
     found: set[str] = set()
 
     class Recorder(cloudpickle.Pickler):
-        def reducer_override(self, part: Any) -> Any:
+        def reducer_override(self, part: object) -> object:
             reduced = super().reducer_override(part)
             module = part if inspect.ismodule(part) else inspect.getmodule(part) if callable(part) else None
             if reduced is NotImplemented and module and getattr(module, "__spec__", None):
@@ -67,7 +65,7 @@ def with_neighbours(file: Path) -> list[Path]:
 
 
 def prefer_neighbours(file: Path) -> None:
-    """Let a file import its own neighbours, even where another of the user's folders has namesakes."""
+    """Let a file import the modules beside it, even if another of the user's folders has some of the same names."""
     root = file.parent
     if str(root) not in sys.path:
         sys.path.append(str(root))
@@ -89,15 +87,15 @@ def _follow(references: list[str], imports_of: Callable[[Path], Iterable[str]]) 
     found: dict[Path, set[Path]] = {}
     locations = [reference.rpartition(":")[0] for reference in references]
     for location in locations:
-        root, first = _locate(location)
+        root, first = locate(location)
         for file in _with_imports(root, first, imports_of):
             found.setdefault(root, set()).add(file)
             locations += sorted(_imported(root, file, imports_of(file))[1] - set(locations))
     return [Code(root, tuple(sorted(files))) for root, files in found.items()]
 
 
-def _locate(location: str) -> tuple[Path, list[Path]]:
-    """The import root of a file or a module, and the files that importing it runs first."""
+def locate(location: str) -> tuple[Path, list[Path]]:
+    """The import root of a file or a module, and the user's files that importing it runs first, if it is theirs."""
     if location.endswith(".py"):
         file = Path(location).expanduser().resolve()
         return file.parent, [file] if exists(file) else []

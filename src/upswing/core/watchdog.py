@@ -1,4 +1,4 @@
-"""Which simulator this process is inside, kept where another process can read it.
+"""Recording which simulator this process is calling, where another process can read it.
 
 A process that has crashed, or that hangs in a C call, cannot say so itself.
 """
@@ -12,10 +12,10 @@ import tempfile
 import time
 from typing import NamedTuple
 
-# A line of text, which is "+" and the simulator's name while inside it, and then the call's start and patience.
+# The status is a line of text ("+" and the simulator's name, during a call), then the call's start and time limit.
 _LINE, _TIMES = 256, struct.Struct("dd")
 _INSIDE, _OUTSIDE = b"+-"
-# It waits for its input to close, which happens when this process ends. Its output is the slate's file.
+# This script waits for its input to close, which happens when this process ends. Its output is the status file.
 _REPORTER = """exec 3<&0; (
 read -r _ <&3; read -r line <&1
 case $line in +*) printf '%s\\n' "upswing: the process died inside ${line#+}. If that simulator crashes now and then, \
@@ -24,13 +24,15 @@ env_restarts=N makes it again and goes on." >&2;; esac
 
 
 class Call(NamedTuple):
+    """A call to a simulator: its name, the seconds that it has taken so far, and the seconds that it may take."""
+
     name: str
     seconds: float
     patience: float
 
 
 class CallStatus:
-    """A few bytes that two processes share."""
+    """Shared memory in which one process records its current simulator call for another to read."""
 
     def __init__(self, descriptor: int | None = None) -> None:
         if descriptor is None:
@@ -41,7 +43,7 @@ class CallStatus:
         self.descriptor, self.memory = descriptor, mmap.mmap(descriptor, 0)
 
     def read(self) -> Call | None:
-        """The call that is under way."""
+        """The call that is under way, if there is one."""
         if self.memory[0] != _INSIDE:
             return None
         started, patience = _TIMES.unpack_from(self.memory, _LINE)
@@ -57,16 +59,18 @@ _status: CallStatus | None = None
 
 
 def stalled(seconds: float) -> str:
+    """The message for a call that ran out of time."""
     return f"stalled: no answer in {seconds:g} s. If it is only slow, raise worker_timeout."
 
 
 def share_with_parent(descriptor: int) -> None:
+    """Record this process's simulator calls in the `CallStatus` that its parent made."""
     global _status
     _status = CallStatus(descriptor)
 
 
 class SimulatorCall:
-    """A `with` block around calls to a simulator, which may take `patience` seconds where a parent is watching."""
+    """A `with` block that marks a call to a simulator. A parent process allows it `patience` seconds."""
 
     def __init__(self, name: str, patience: float) -> None:
         self._line, self._patience = b"+" + name.encode()[: _LINE - 2] + b"\n", patience
@@ -81,7 +85,7 @@ class SimulatorCall:
 
 
 def _start_reporter() -> CallStatus:
-    """With no parent to watch this process, a shell stays behind to name the simulator that it died in."""
+    """For a process with no parent watching, start a shell that names the simulator if the process dies inside it."""
     global _status
     _status = CallStatus()
     with contextlib.suppress(OSError):

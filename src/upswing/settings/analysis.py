@@ -1,9 +1,10 @@
 """How a report compares runs. A study file gives these in its [analysis] table."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from upswing.core.errors import SettingError, nearest
+from upswing.core.types import Table
 from upswing.settings.fields import setting, settings_of
 
 
@@ -21,13 +22,14 @@ class AnalysisSettings:
     published: dict[str, float] = setting({}, "A normalised score to show beside a variant's, as VARIANT=SCORE.")
 
 
-def parse_analysis(values: dict[str, Any]) -> dict[str, Any]:
+def parse_analysis(values: Table) -> Table:
+    """Check and convert the analysis settings that are in `values`."""
     known = settings_of(AnalysisSettings)
     for name in values.keys() - known.keys():
         raise SettingError(f"There is no analysis setting '{name}'. {nearest(name, known)}")
     return {name: known[name].parse(_as_table(v) if known[name].is_collection else v) for name, v in values.items()}
 
 
-def _as_table(value: Any) -> Any:
-    """Flags give NAME=NUMBER items, and an env's or a variant's name may hold any character."""
+def _as_table(value: object) -> object:
+    """Make a table from the NAME=NUMBER items of a flag. An env's or a variant's name may hold any character."""
     return dict(str(item).rpartition("=")[::2] for item in value) if isinstance(value, list) else value

@@ -32,14 +32,16 @@ def setting(
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def inherited(group: type, name: str, default: Any) -> Any:
-    """A base class's setting, with another default."""
+def inherited(group: type, name: str, default: object) -> Any:
+    """Declare a setting of the base class `group` again, with another default."""
     (field,) = (field for field in dataclasses.fields(group) if field.name == name)
     return dataclasses.field(default=default, metadata=field.metadata)
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
+    """One declared setting: its type (`kind`), whether it may be None, its default, help text and limits."""
+
     name: str
     kind: Any
     optional: bool
@@ -55,8 +57,8 @@ class Setting:
     def is_collection(self) -> bool:
         return get_origin(self.kind) in (tuple, dict)
 
-    def parse(self, value: Any, schedules: bool = False) -> Any:
-        """`value` in this setting's own type, or a `SettingError`."""
+    def parse(self, value: object, schedules: bool = False) -> Any:
+        """Convert `value` to this setting's type and check its range, or raise a `SettingError`."""
         if self.optional and (value is None or (isinstance(value, str) and value.lower() == "none")):
             return None
         try:
@@ -72,7 +74,7 @@ class Setting:
             raise SettingError(f"{self.name} cannot be {literals.as_typed(value)!r:.80}: {error}") from None
         return parsed
 
-    def _check_range(self, *numbers: Any) -> None:
+    def _check_range(self, *numbers: float) -> None:
         if not all(_LIMITS[name](number, limit) for number in numbers for name, limit in self.limits.items()):
             allowed = " and ".join(f"{name.replace('_', ' ')} {limit}" for name, limit in self.limits.items())
             raise ValueError(f"it must be {allowed}")
@@ -100,11 +102,11 @@ def parse_group(group: type[Group], values: Table, schedules: bool = False) -> G
     return group(**{name: one.parse(values.get(name, one.default), schedules) for name, one in known.items()})
 
 
-def _is_text_with(value: Any, part: str) -> bool:
+def _is_text_with(value: object, part: str) -> bool:
     return isinstance(value, str) and part in value
 
 
-def _convert(kind: Any, value: Any) -> Any:
+def _convert(kind: object, value: Any) -> Any:
     import pydantic
 
     if isinstance(value, os.PathLike):
@@ -133,7 +135,7 @@ def _convert(kind: Any, value: Any) -> Any:
 
 
 @functools.cache
-def _validator(kind: Any) -> Callable[[Any], Any]:
+def _validator(kind: Any) -> Callable[[object], object]:
     import pydantic
 
     config = pydantic.ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)

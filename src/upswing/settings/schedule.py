@@ -1,7 +1,7 @@
 """Coefficients that change over a run."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
 from upswing.core.errors import nearest
 
@@ -9,7 +9,7 @@ _SHAPES = ("linear", "cosine", "exponential")
 
 
 class Schedule(float):
-    """`shape:start:end`, over the run's steps. As a number it is its starting value."""
+    """A coefficient that changes over a run, written `shape:start:end`. As a float it is its starting value."""
 
     shape: str
     start: float
@@ -41,5 +41,5 @@ class Schedule(float):
     def __repr__(self) -> str:
         return f"{self.shape}:{self.start!r}:{self.end!r}"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[str]]:
         return Schedule, (repr(self),)

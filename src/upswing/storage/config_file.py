@@ -4,12 +4,12 @@ import contextlib
 import re
 import tomllib
 from pathlib import Path
-from typing import Any
 
 import tomli_w
 
 from upswing.core import references
 from upswing.core.errors import SettingError
+from upswing.core.types import Table
 from upswing.settings.literals import python_literal, toml_float
 from upswing.settings.run import RANDOM_OPPONENT
 from upswing.settings.schedule import Schedule
@@ -18,12 +18,13 @@ from upswing.storage.files import check_version, write_atomically
 FORMAT_VERSION = 1
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> Table:
     """The file's settings, with the paths in them made absolute."""
     return tidy_settings(read_toml(path), path.parent, str(path))
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> Table:
+    """Read a config or study file as it is, and check its format version."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         table = tomllib.loads(text, parse_float=toml_float)
@@ -42,8 +43,8 @@ def read_toml(path: Path) -> dict[str, Any]:
     return table
 
 
-def tidy_settings(table: dict[str, Any], folder: Path, where: str) -> dict[str, Any]:
-    """Settings as a user types them, under their own names, with paths looked for in `folder` first."""
+def tidy_settings(table: Table, folder: Path, where: str) -> Table:
+    """Turn hyphens in the settings' names into underscores, and look for their paths in `folder` first."""
     values = {key.replace("-", "_"): references.anchor(value, folder) for key, value in table.items()}
     if len(values) < len(table):
         raise SettingError(f"{where} gives one setting twice, with a hyphen and with an underscore.")
@@ -53,11 +54,12 @@ def tidy_settings(table: dict[str, Any], folder: Path, where: str) -> dict[str, 
     return values
 
 
-def write_config(path: Path, values: dict[str, Any]) -> None:
+def write_config(path: Path, values: Table) -> None:
+    """Write settings, which must be `storable`, with the format version."""
     write_atomically(path, tomli_w.dumps({"format_version": FORMAT_VERSION, **values}).encode())
 
 
-def storable(value: Any) -> Any:
+def storable(value: object) -> object:
     """A setting's value as TOML can hold it. What has no such form becomes a placeholder that names it."""
     if value is None:
         return "none"
@@ -72,7 +74,7 @@ def storable(value: Any) -> Any:
     return references.name_of(value)
 
 
-def _storable_table(table: dict[str, Any]) -> Any:
+def _storable_table(table: Table) -> object:
     """A TOML table if that gives back the same values, and else Python literals, which keep None, NaN and tuples."""
     with contextlib.suppress(TypeError, ValueError):
         if tomllib.loads(tomli_w.dumps(table)) == table:

@@ -10,7 +10,7 @@ from upswing.core.errors import StorageError
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn the system's refusal into a message."""
+    """Turn an `OSError` in this block into a `StorageError` that names `path`."""
     try:
         yield
     except OSError as error:
@@ -33,11 +33,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Write the whole of a file, or leave it as it was."""
     with replacing(path) as partial:
         partial.write_bytes(content)
 
 
 def check_version(path: Path, found: object, known: int) -> None:
+    """Raise an error unless a file's format version is one that this release can read."""
     if not isinstance(found, int) or found < 1:
         raise StorageError(f"{path} has the format version {found!r}, which no upswing wrote.")
     if found > known:

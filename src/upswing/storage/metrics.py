@@ -8,6 +8,7 @@ import math
 import os
 import time
 from array import array
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ _LEADING = ("step", "episode_return", "episode_length", "episodes", "eval_return
 
 
 class MetricsTable:
-    """Columns of equal length. A value that a row lacks is NaN here, and empty in the file."""
+    """A run's metrics, as columns with one row per update. A missing value is NaN here, and empty in the file."""
 
     def __init__(self) -> None:
         self.columns: dict[str, array[float]] = {name: array("d") for name in _LEADING}
@@ -49,31 +50,29 @@ class MetricsTable:
 
     def last_returns(self, rows: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The mean return and the number of episodes, in the last `rows` of the rows in which any ended."""
-        pairs = zip(reversed(self.columns["episode_return"]), reversed(self.columns["episodes"]), strict=True)
-        ended = np.array(list(itertools.islice((pair for pair in pairs if pair[1] > 0), rows))[::-1]).reshape(-1, 2)
+        ended = np.array(list(itertools.islice(self._ended_episodes(), rows))[::-1]).reshape(-1, 2)
         return ended[:, 0], ended[:, 1]
 
     def recent_return(self, episodes: int) -> tuple[float, int]:
         """The mean training return over the last rows that hold `episodes` episodes, and how many they do hold."""
         total, count = 0.0, 0
-        for mean, ended in zip(
-            reversed(self.columns["episode_return"]), reversed(self.columns["episodes"]), strict=True
-        ):
-            if ended:
-                total, count = total + mean * ended, count + int(ended)
+        for mean, ended in self._ended_episodes():
+            total, count = total + mean * ended, count + int(ended)
             if count >= episodes:
                 break
         return total / count if count else math.nan, count
 
+    def _ended_episodes(self) -> Iterator[tuple[float, float]]:
+        rows = zip(reversed(self.columns["episode_return"]), reversed(self.columns["episodes"]), strict=True)
+        return (row for row in rows if row[1] > 0)
+
 
 def read_metrics(folder: Path, rows: int | None = None) -> MetricsTable:
-    """The table in a run folder, or its first `rows` rows. What follows those may be a torn write, and is not read."""
+    """The table in a run folder, or its first `rows` rows. Later rows may be half written, and are not read."""
     table, path = MetricsTable(), folder / METRICS
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            for record in csv.DictReader(file):
-                if len(table) == rows:
-                    break
+            for record in itertools.islice(csv.DictReader(file), rows):
                 table.append({name: float(text or "nan") for name, text in record.items()})
     except (OSError, ValueError, TypeError, csv.Error) as error:
         raise StorageError(f"Cannot read {path}: {error}. Put it back as upswing wrote it, or delete it.") from error
@@ -81,7 +80,7 @@ def read_metrics(folder: Path, rows: int | None = None) -> MetricsTable:
 
 
 def read_columns(folder: Path, names: tuple[str, ...]) -> np.ndarray:
-    """Only these columns of a finished run, as [column, row], which is several times quicker."""
+    """Read some columns of a finished run, as [column, row]. This is several times quicker than `read_metrics`."""
     path = folder / METRICS
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
@@ -93,7 +92,7 @@ def read_columns(folder: Path, names: tuple[str, ...]) -> np.ndarray:
 
 
 class MetricsWriter:
-    """Keeps the files equal to a table. It starts by dropping any rows from after the table's last."""
+    """Writes a table to metrics.csv and to TensorBoard as it grows. It first drops stored rows that the table lacks."""
 
     def __init__(self, folder: Path, table: MetricsTable, tensorboard: bool) -> None:
         self.path, self.table = folder / METRICS, table
@@ -111,6 +110,7 @@ class MetricsWriter:
         write_atomically(self.path, _as_csv(rows))
 
     def write_last_row(self) -> None:
+        """Append the table's last row. A row with a new column makes the whole file be written again."""
         if self._width != len(self.table.columns):
             self.rewrite()
         else:
@@ -119,7 +119,7 @@ class MetricsWriter:
         self._write_event(-1)
 
     def sync(self) -> None:
-        """Called before a checkpoint, so that no checkpoint is ahead of the rows on the disk."""
+        """Flush the rows to the disk, so that the checkpoint that follows is never ahead of them."""
         with writing(self.path), self.path.open("ab") as file:
             os.fsync(file.fileno())
 
@@ -137,7 +137,7 @@ class MetricsWriter:
 
 
 class _EventFile:
-    """tensorboardX's records, without its writer's thread, queue and habit of naming files after the host."""
+    """A TensorBoard event file. tensorboardX's writer would add a thread and a queue, and put the host in its name."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
         from tensorboardX.proto.event_pb2 import Event, SessionLog
@@ -145,7 +145,7 @@ class _EventFile:
 
         # TensorBoard never reads a file again from its start, and moves on only to one whose name sorts later.
         self.path, self._event = folder / f"{EVENTS}.{time.time_ns() // 1000}", Event
-        # This makes it drop what it has from this step on.
+        # This record makes TensorBoard drop what it has from this step on.
         start = Event(wall_time=time.time(), step=first_step, session_log=SessionLog(status=SessionLog.START))
         with writing(self.path):
             self._records = RecordWriter(str(self.path.absolute()))

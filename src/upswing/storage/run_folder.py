@@ -7,11 +7,11 @@ import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 
 from upswing.core.errors import StorageError
+from upswing.core.types import Table
 from upswing.storage.files import check_version, write_atomically, writing
 
 CONFIG = "config.toml"
@@ -38,7 +38,6 @@ FILES = (*RESULTS, *POLICIES, CHECKPOINT, ANIMATION, EVENTS, CODE, METRICS, NEXT
 
 INDEX, TUNING = "study.json", "tuning.json"
 """These mark a folder as a study's or a search's."""
-_MARKS = ((INDEX, "study"), (TUNING, "tune"))
 
 SUMMARY_VERSION = 1
 
@@ -48,41 +47,45 @@ def new_folder(*name_parts: object) -> Path:
     name = re.sub(r"[^\w.-]+", "-", "-".join(map(str, name_parts))).strip(".-")[:100]
     with writing(Path("runs")):
         Path("runs").mkdir(exist_ok=True)
-        for attempt in itertools.count(1):
-            folder = Path("runs", name if attempt == 1 else f"{name}-{attempt}")
+        folder, numbers = Path("runs", name), itertools.count(2)
+        while True:
             with contextlib.suppress(FileExistsError):
                 folder.mkdir()
                 return folder
-    raise AssertionError
+            folder = Path("runs", f"{name}-{next(numbers)}")
 
 
 def seed_folders(parent: Path) -> list[Path]:
+    """The seed-N run folders inside `parent`."""
     folders = [config.parent for config in sorted(parent.glob(f"seed-*/{CONFIG}"))]
     return [folder for folder in folders if re.fullmatch(r"seed-\d+", folder.name)]
 
 
 def refuse_collection(folder: Path) -> None:
-    """For a command that takes one run."""
+    """Raise an error if `folder` holds several seeds, a study or a search, where one run is wanted."""
     if seeds := seed_folders(folder):
         raise StorageError(f"{folder} holds several seeds, and is not one run. Name one, such as {seeds[0]}.")
-    for mark, command in _MARKS:
-        if (folder / mark).exists():
-            raise StorageError(
-                f"{folder} belongs to `upswing {command}`, and is not one run. Name a seed-N folder inside it or, to "
-                "continue it, run that command again."
-            )
+    _refuse_study(folder, "Name a seed-N folder inside it or, to continue it, run that command again.")
 
 
 def refuse_as_output(folder: Path, single: bool) -> None:
-    """For a new run, or new seeds unless `single`. Naming a folder inside this one would put a trained run at risk."""
+    """Raise an error if a new run, or new seeds unless `single`, cannot go in `folder`.
+
+    The message does not suggest a folder inside this one, which would put a trained run at risk.
+    """
     if single and seed_folders(folder):
         raise StorageError(f"{folder} holds several seeds, and one run cannot replace them. Choose another folder.")
-    for mark, command in _MARKS:
+    _refuse_study(folder, "Choose another folder.")
+
+
+def _refuse_study(folder: Path, advice: str) -> None:
+    for mark, command in ((INDEX, "study"), (TUNING, "tune")):
         if (folder / mark).exists():
-            raise StorageError(f"{folder} belongs to `upswing {command}`, and is not one run. Choose another folder.")
+            raise StorageError(f"{folder} belongs to `upswing {command}`, and is not one run. {advice}")
 
 
 def resume_command(folder: Path) -> str:
+    """The shell command that continues the run in `folder`."""
     return f"upswing resume {shlex.quote(str(folder))}"
 
 
@@ -97,7 +100,7 @@ def holds_run(folder: Path) -> bool:
 
 
 def refuse_existing(folder: Path, overwrite: bool = False) -> None:
-    """A new run may replace a run if told to, and never a file that upswing did not write."""
+    """Raise an error if a new run would replace the user's files or, without `overwrite`, another run."""
     if folder.exists() and not folder.is_dir():
         raise StorageError(f"{folder} is a file. Choose a folder for the run.")
     found = own_files(folder)
@@ -120,10 +123,12 @@ def own_files(folder: Path) -> list[Path]:
 
 
 def event_files(folder: Path) -> list[Path]:
+    """The run's TensorBoard files, oldest first."""
     return sorted(folder.glob(f"{EVENTS}*"))
 
 
 def config_to_run(folder: Path) -> Path:
+    """The settings file to train from: that of a waiting replacement, if there is one."""
     return folder / (NEXT_CONFIG if (folder / NEXT_CONFIG).exists() else CONFIG)
 
 
@@ -134,6 +139,7 @@ def clear(folder: Path, keep_config: bool = False) -> None:
 
 
 def remove(folder: Path, *names: str) -> None:
+    """Delete those of the named files that exist."""
     with writing(folder):
         for name in names:
             (folder / name).unlink(missing_ok=True)
@@ -141,7 +147,7 @@ def remove(folder: Path, *names: str) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Hold the folder. The system releases the lock when the process ends, however it ends."""
+    """Lock the folder against other writers. The system releases the lock when the process ends, however it ends."""
     lock = filelock.FileLock(folder / ".lock")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -155,11 +161,13 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def write_summary(folder: Path, summary: dict[str, Any]) -> None:
+def write_summary(folder: Path, summary: Table) -> None:
+    """Write summary.json, with its format version."""
     write_atomically(folder / SUMMARY, json.dumps({"format_version": SUMMARY_VERSION, **summary}, indent=2).encode())
 
 
-def read_summary(folder: Path) -> dict[str, Any]:
+def read_summary(folder: Path) -> Table:
+    """Read summary.json, and check its format version."""
     try:
         summary = json.loads((folder / SUMMARY).read_bytes())
     except (OSError, ValueError) as error:
@@ -170,15 +178,15 @@ def read_summary(folder: Path) -> dict[str, Any]:
     return summary
 
 
-def has_ended(summary: dict[str, Any]) -> bool:
+def has_ended(summary: Table) -> bool:
     """Whether a run came to its end, as opposed to failing or being interrupted."""
     return summary.get("outcome") in ("finished", "target-reached", "time-budget", "stopped")
 
 
 def record_failure(folder: Path, error: str) -> None:
-    """For a run that could not say so itself, because it never started or its process died."""
+    """Mark a run as failed when it could not do so itself, because it never started or its process died."""
     with contextlib.suppress(StorageError), locked(folder):
         earlier = read_summary(folder) if (folder / SUMMARY).exists() else {}
-        # A run that was to be replaced had no part in the failure.
+        # If the run here was about to be replaced, the failure is not its own.
         if not has_ended(earlier) and not (folder / NEXT_CONFIG).exists():
             write_summary(folder, earlier | {"outcome": "failed", "error": error})

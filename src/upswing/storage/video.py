@@ -1,4 +1,4 @@
-"""Frames as a .gif or an .mp4."""
+"""Writing frames as a .gif or an .mp4."""
 
 import itertools
 import math
@@ -17,6 +17,7 @@ _FASTEST_GIF = 50
 
 
 def check_video_path(path: Path) -> None:
+    """Raise an error if the format that `path` asks for is unknown or not installed."""
     if path.suffix.lower() not in (".gif", ".mp4"):
         raise SettingError(f"A video's name must end in .gif or .mp4, and {path} does not.")
     if path.suffix.lower() == ".mp4":
@@ -25,6 +26,7 @@ def check_video_path(path: Path) -> None:
 
 
 def write_video(path: Path, frames: Iterator[np.ndarray], rate: float) -> None:
+    """Write RGB frames as a video of `rate` frames a second."""
     frames = _of_one_size(frames)
     with replacing(path) as partial:
         if path.suffix.lower() == ".mp4":
@@ -45,7 +47,7 @@ def write_video(path: Path, frames: Iterator[np.ndarray], rate: float) -> None:
 
 
 def _of_one_size(frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-    """A video has the size of its first frame. Another is scaled to fit that, whole and in proportion, on black."""
+    """Scale each frame to fit the size of the first, keeping its proportions and padding it with black."""
     size = None
     for frame in frames:
         own = frame.shape[1], frame.shape[0]

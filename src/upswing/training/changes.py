@@ -1,10 +1,10 @@
 """The settings that `resume` is given: how they join the stored ones, and which of them a run can take."""
 
 from pathlib import Path
-from typing import Any
 
 from upswing.core import references
 from upswing.core.errors import SettingError
+from upswing.core.types import Table
 from upswing.settings.fields import settings_of
 from upswing.settings.run import CODE_SETTINGS, EnvSettings, NetworkSettings, RunSettings, without_incidentals
 from upswing.storage.config_file import read_config, storable
@@ -15,7 +15,7 @@ _FIXED = {*settings_of(NetworkSettings), "warm_start"} - {"memory_span"}
 _FREE = {*settings_of(RunSettings), "env_restarts"} - _FIXED
 
 
-def resumed_config(file: Path, changes: dict[str, Any]) -> Config:
+def resumed_config(file: Path, changes: Table) -> Config:
     """The stored settings with `changes`. The env's arguments are replaced one by one."""
     stored = read_config(file).get("env_kwargs", {})
     if "env_kwargs" in changes and not references.is_placeholder(stored):
@@ -24,8 +24,8 @@ def resumed_config(file: Path, changes: dict[str, Any]) -> Config:
     return resolve_config(changes, file)
 
 
-def describe_changes(file: Path, config: Config, changes: dict[str, Any], goes_on: bool) -> list[str]:
-    """A phrase for each change to what the run learns. One that would be recorded and never act is refused."""
+def describe_changes(file: Path, config: Config, changes: Table, goes_on: bool) -> list[str]:
+    """Describe each change to what the run learns. A change that could have no effect is an error."""
     before, now, phrases = _stored_settings(file, config), without_incidentals(config.stored()), []
     for name in sorted((changes.keys() & now.keys()) - _FREE):
         old, new = before[name], now[name]
@@ -46,8 +46,8 @@ def describe_changes(file: Path, config: Config, changes: dict[str, Any], goes_o
     return phrases
 
 
-def _stored_settings(file: Path, config: Config) -> dict[str, Any]:
-    """A setting that the file lacks, since a later release added it, had its default."""
+def _stored_settings(file: Path, config: Config) -> Table:
+    """The run's stored settings. One that the file lacks, since a later release added it, had its default."""
     groups: list[type] = [RunSettings, EnvSettings, NetworkSettings, type(config.algorithm)]
     defaults = {name: storable(one.default) for group in groups for name, one in settings_of(group).items()}
     return defaults | read_config(file)

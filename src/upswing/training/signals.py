@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
 
 _HANG_UP = getattr(signal, "SIGHUP", None)
 _RETRY_SECONDS = 0.05
@@ -22,19 +21,19 @@ class Terminated(SystemExit):
 
 
 class _Handler:
-    """Raises the first signal as soon as that is safe. The second waits, so that saving can finish."""
+    """A signal handler that raises the first signal as soon as that is safe. The second lets saving finish."""
 
     def __init__(self) -> None:
         self.received: list[int] = []
         self.held = 0
-        self._is_owed = self._retrying = False
-        self._outer_imports = _imports_under_way(sys._getframe())
+        self._is_pending = self._retrying = False
+        self._outer_imports = _import_depth(sys._getframe())
         self.outer_hook = sys.unraisablehook
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self._retrying:
             self._retrying = False
-            if not self._is_owed:
+            if not self._is_pending:
                 return
         else:
             # A terminal that closes sends SIGHUP more than once.
@@ -44,7 +43,7 @@ class _Handler:
             if len(self.received) == 2:
                 return
         # An exception inside an import can abort a C extension, or leave a module half made.
-        unsafe = self.held or _imports_under_way(frame) > self._outer_imports
+        unsafe = self.held or _import_depth(frame) > self._outer_imports
         # A third signal means that the user will not wait.
         if unsafe and len(self.received) < 3:
             self._retry()
@@ -53,11 +52,11 @@ class _Handler:
 
     def raise_pending(self) -> None:
         if self.received:
-            self._is_owed = False
+            self._is_pending = False
             raise KeyboardInterrupt if self.received[0] == signal.SIGINT else Terminated(self.received[0])
 
-    def unraisable(self, dropped: Any) -> None:
-        """Python drops an exception that is raised in a finaliser or in a garbage collector's callback."""
+    def unraisable(self, dropped: "sys.UnraisableHookArgs") -> None:
+        """Raise the signal again if Python dropped it, as it does in a finaliser or a garbage collector's callback."""
         if self.received and issubclass(dropped.exc_type, KeyboardInterrupt | Terminated):
             self._retry()
         else:
@@ -66,11 +65,11 @@ class _Handler:
     def _retry(self) -> None:
         def interrupt() -> None:
             time.sleep(_RETRY_SECONDS)
-            if self._is_owed and self in _active:
+            if self._is_pending and self in _active:
                 self._retrying = True
                 _thread.interrupt_main(signal.Signals(self.received[0]))
 
-        self._is_owed = True
+        self._is_pending = True
         _thread.start_new_thread(interrupt, ())
 
 
@@ -79,9 +78,9 @@ _active: list[_Handler] = []
 
 @contextlib.contextmanager
 def stop_signals() -> Iterator[Callable[[], None]]:
-    """A signal raises at once, even inside a slow rollout, and the block cannot end as if none had come.
+    """Turn stop signals into exceptions, at once even in a slow rollout. The block cannot end as if none had come.
 
-    The function that this gives raises it again, in case the user's env swallowed it.
+    It gives a function that raises the exception again, in case the user's env swallowed it.
     """
     if threading.current_thread() is not threading.main_thread():
         yield lambda: None
@@ -98,7 +97,7 @@ def stop_signals() -> Iterator[Callable[[], None]]:
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Within `stop_signals`, a signal waits for the end of this block."""
+    """Within `stop_signals`, delay any signal until the end of this block."""
     handlers = list(_active)
     for handler in handlers:
         handler.held += 1
@@ -127,7 +126,7 @@ def _installed(handler: _Handler) -> Iterator[_Handler]:
             signal.signal(number, earlier)
 
 
-def _imports_under_way(frame: FrameType | None) -> int:
+def _import_depth(frame: FrameType | None) -> int:
     count = 0
     while frame:
         count += frame.f_code.co_filename == "<frozen importlib._bootstrap>"

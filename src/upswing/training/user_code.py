@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from upswing.core import references
 from upswing.core.errors import SettingError
@@ -34,16 +33,18 @@ def named_code(config: Config) -> list[str]:
 def code_of(config: Config, more: list[str]) -> list[Code]:
     """The files behind the settings and `more` references, which are loaded to find them all."""
     references.load_users_files(named := named_code(config))
-    return code_behind(named + more, _words(config))
+    return code_behind(named + more, _string_arguments(config))
 
 
-def _words(config: Config) -> list[str]:
-    """An env may import the module that one of its arguments names."""
+def _string_arguments(config: Config) -> list[str]:
+    """The env's arguments that are strings, since it may import the module that one of them names."""
     return [value for value in config.env_settings.env_kwargs.values() if isinstance(value, str)]
 
 
 @dataclass(frozen=True)
 class UserCode:
+    """The digests of the user's code behind a run, as code.json stores them."""
+
     files: dict[str, str]
     """Each source file's digest, by its path from the folder that it is imported from, so that a project can move."""
     digests: tuple[str, ...]
@@ -51,13 +52,13 @@ class UserCode:
 
     @classmethod
     def pin(cls, config: Config, resources: contextlib.ExitStack) -> "UserCode":
-        """The code as it is now. Until `resources` closes, an edit reaches neither this process nor its workers."""
-        unnamed: list[Any] = []
+        """Record the code as it is now. Until `resources` closes, no edit reaches this process or its workers."""
+        unnamed: list[object] = []
         for value in config.unnamed().values():
             unnamed += value.code if isinstance(value, Registration) else [value]
         objects = Fingerprint(unnamed, state=False)
         # What can be found without loading is pinned first, so that it is loaded as it is recorded.
-        known = code_behind([*named_code(config), *sorted(objects.named)], _words(config))
+        known = code_behind([*named_code(config), *sorted(objects.named)], _string_arguments(config))
         resources.enter_context(pinned(file for code in known for file in code.files))
         found = code_of(config, sorted(objects.named))
         resources.enter_context(pinned(file for code in found for file in code.files))
@@ -78,6 +79,7 @@ class UserCode:
         return sorted(name for name in earlier.keys() & self.files.keys() if earlier[name] != self.files[name])
 
     def refuse_edits(self, folder: Path) -> None:
+        """Raise an error if the code has changed since the run in `folder` last trained."""
         if edited := self.edited_since(folder):
             raise SettingError(
                 f"{', '.join(edited)} changed after the run in {folder} began, so resuming would mix two versions of "
@@ -85,7 +87,7 @@ class UserCode:
             )
 
     def following(self, folder: Path) -> "UserCode":
-        """This code, as the latest that the run in `folder` has trained on."""
+        """This code, added to the versions that the run in `folder` has trained on."""
         earlier = self._read(folder).digests
         return UserCode(self.files, earlier if earlier[-1:] == self.digests else earlier + self.digests)
 
