@@ -10,7 +10,7 @@ from processes import time_command
 import upswing
 from upswing.settings.analysis import AnalysisSettings
 from upswing.storage import run_folder
-from upswing.storage.study_folder import Group, Index
+from upswing.storage.study_folder import StudyEntry, StudyIndex
 
 ENVS, VARIANTS, SEEDS = 10, 10, 10
 
@@ -21,11 +21,11 @@ if __name__ == "__main__":
         upswing.train("Pendulum-v1", "ppo", 1_000_000, out=real, report=False, progress=False)
         summary = run_folder.read_summary(real)
         groups = [
-            Group(f"env {e}", f"variant {v}", f"env-{e}/variant-{v}", {"code": v}, list(range(SEEDS)))
+            StudyEntry(f"env {e}", f"variant {v}", f"env-{e}/variant-{v}", {"code": v}, list(range(SEEDS)))
             for e in range(ENVS)
             for v in range(VARIANTS)
         ]
-        Index("A large study", AnalysisSettings(), groups).write(root)
+        StudyIndex("A large study", AnalysisSettings(), groups).write(root)
         for folder in (group.run(root, seed) for group in groups for seed in group.seeds):
             run_folder.write_summary(folder, summary | {"score": rng.normal(-150, 10)})
             for name in (run_folder.METRICS, run_folder.CONFIG):

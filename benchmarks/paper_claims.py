@@ -21,7 +21,7 @@ from upswing.analysis.formatting import interval, number
 from upswing.analysis.records import read_record
 from upswing.analysis.statistics import Estimate, difference, mean_of_means
 from upswing.envs.tasks.pendulum import Pendulum
-from upswing.storage.study_folder import Index
+from upswing.storage.study_folder import StudyIndex
 
 STATES, CONTINUATIONS, EPISODE, FAR = 200, 16, 200, 700
 ENV = Pendulum()
@@ -76,7 +76,7 @@ def shown(estimate: Estimate) -> str:
 
 if __name__ == "__main__":
     root = Path(sys.argv[1])
-    groups = [group for group in Index.read(root).groups if group.seeds]
+    groups = [group for group in StudyIndex.read(root).entries if group.seeds]
     runs = {group.variant: [measures(group.run(root, seed), seed) for seed in group.seeds] for group in groups}
     *rivals, ours = runs
     head = ["", *(f"`{variant}`" for variant in runs), *(f"`{ours}` − `{rival}`" for rival in rivals)]

@@ -5,7 +5,7 @@ import csv
 from upswing.settings.analysis import AnalysisSettings
 from upswing.storage import run_folder
 from upswing.storage.config_file import write_config
-from upswing.storage.study_folder import Group, Index
+from upswing.storage.study_folder import StudyEntry, StudyIndex
 
 
 def write_run(folder, score, summary=(), **settings):
@@ -24,10 +24,10 @@ def write_run(folder, score, summary=(), **settings):
 def write_study(root, scores, **analysis):
     """`scores` has a list by (env, variant)."""
     groups = [
-        Group(env, variant, f"env/variant-{number}", {}, list(range(len(values))))
+        StudyEntry(env, variant, f"env/variant-{number}", {}, list(range(len(values))))
         for number, ((env, variant), values) in enumerate(scores.items())
     ]
-    Index("A study", AnalysisSettings(**analysis), groups).write(root)
+    StudyIndex("A study", AnalysisSettings(**analysis), groups).write(root)
     for group, values in zip(groups, scores.values(), strict=True):
         for seed, score in enumerate(values):
             write_run(group.run(root, seed), score, seed=seed)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from upswing.inference.evaluate import evaluate as evaluate
     from upswing.inference.export.onnx import export_onnx as export_onnx
     from upswing.inference.play import play as play
-    from upswing.jobs.result import SeedResult as SeedResult
+    from upswing.jobs.job import SeedResult as SeedResult
     from upswing.jobs.seeds import resume_seeds as resume_seeds
     from upswing.jobs.seeds import train_seeds as train_seeds
     from upswing.networks.policy import Policy as Policy
@@ -36,7 +36,7 @@ else:
         "inference.evaluate": ["check", "evaluate"],
         "inference.export.onnx": ["export_onnx"],
         "inference.play": ["play"],
-        "jobs.result": ["SeedResult"],
+        "jobs.job": ["SeedResult"],
         "jobs.seeds": ["resume_seeds", "train_seeds"],
         "networks.policy": ["Policy"],
         "networks.team": ["Team"],

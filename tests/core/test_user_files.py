@@ -63,7 +63,7 @@ def test_a_file_is_loaded_again_when_a_module_elsewhere_has_changed(project, tmp
 
 def test_a_released_cell_goes_on_though_more_files_now_count(project, tmp_path):
     now = recipe(project("def late(): importlib.import_module('tariff')", "env/tariff.py"))
-    digests = [hashlib.sha256(file.read_bytes()).digest() for file in now.files if file.name != "tariff.py"]
-    assert len(digests) == len(now.files) - 1
+    digests = [hashlib.sha256(file.read_bytes()).digest() for file in now.files.paths if file.name != "tariff.py"]
+    assert len(digests) == len(now.files.paths) - 1
     released = {name: value for name, value in now.identity.items() if name != "deliver"}
     assert now.differences(released | {"code": hashlib.sha256(b"".join(digests)).hexdigest()[:16]}) == []

@@ -14,7 +14,8 @@ from gymnasium.vector import SyncVectorEnv
 import upswing
 from upswing.core.errors import EnvError
 from upswing.envs.placement import make_copies
-from upswing.jobs.local import RunPool
+from upswing.jobs.job import Job
+from upswing.jobs.local import LocalExecutor
 from upswing.storage.checkpoint import Checkpoint
 from upswing.storage.config_file import write_config
 from upswing.storage.run_folder import CHECKPOINT, CONFIG
@@ -168,13 +169,13 @@ def test_a_stalled_workers_solvers_end_with_it(tmp_path):
 
 
 def test_a_run_whose_own_process_hangs_or_crashes_ends_and_names_the_env(tmp_path):
-    with contextlib.closing(RunPool(2, lambda *position: None)) as pool:
+    with contextlib.closing(LocalExecutor(2)) as pool:
         for fault in ("stall", "exit"):
             settings = TINY | {"env": "fake_envs:Faulty", "env_kwargs": {"fault": fault, "at": 2}, "worker_timeout": 1}
             del settings["progress"]
             write_config(tmp_path / fault / CONFIG, resolve_config(settings).stored())
-            pool.submit(tmp_path / fault, {})
-        errors = sorted(pool.collect().error for _ in range(2))
+            pool.submit(Job(tmp_path / fault))
+        errors = sorted(pool.collect(lambda runs: None).error for _ in range(2))
     assert errors[0].startswith("Faulty stalled: no answer in 1 s.")
     assert errors[1] == "Its process exited with code 7 inside Faulty."
 

@@ -77,7 +77,7 @@ def test_the_users_modules_are_tracked_wherever_they_are(tmp_path, monkeypatch, 
         (tmp_path / name).write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
     (recipe,) = read(tmp_path, f"envs = ['{env}']").recipes.values()
-    assert {file.name for file in recipe.files} - {"__init__.py"} == {"tank.py", "physics.py"}
+    assert {file.name for file in recipe.files.paths} - {"__init__.py"} == {"tank.py", "physics.py"}
 
 
 def test_an_env_may_be_a_spec():

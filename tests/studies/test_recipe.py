@@ -6,7 +6,7 @@ from gymnasium.envs.registration import EnvSpec
 from small_studies import FIXTURES
 
 from upswing.storage.config_file import write_config
-from upswing.storage.study_folder import Group
+from upswing.storage.study_folder import StudyEntry
 from upswing.studies.recipe import Recipe
 from upswing.training.config import resolve_config
 
@@ -35,7 +35,7 @@ def as_released(settings):
 def test_a_released_cell_changes_only_if_the_user_changes_it(start, given, changed, tmp_path):
     first = recipe(preset=False, **start)
     assert recipe(preset=False, **start, **given).differences(as_released(first.identity)) == changed
-    group = Group("Pendulum-v1", "a", "e/a", first.identity)
+    group = StudyEntry("Pendulum-v1", "a", "e/a", first.identity)
     write_config(group.run(tmp_path, 0) / "config.toml", as_released(first.config.stored()))
     assert group.altered(tmp_path, 0) == []
 
@@ -103,7 +103,7 @@ def test_a_released_cell_of_a_scripts_class_is_still_known():
     now = from_script(SCRIPT, "Plant")
     # 0.1 hashed the files, and then the text of the methods and the public attributes.
     described = b"[[], [('action_space', Box(-1.0, 1.0, (1,), float32)), ('pay', %r)]]" % now.config.env.pay
-    code = hashlib.sha256(now.file_digests + described).hexdigest()[:16]
+    code = hashlib.sha256(now.files.digests + described).hexdigest()[:16]
     released = {name: value for name, value in as_released(now.identity).items() if name != "objects"}
     assert now.differences(released | {"code": code}) == []
     assert now.differences(released | {"code": "another"}) == ["code"]

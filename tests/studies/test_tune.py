@@ -9,7 +9,7 @@ from fake_results import read_table
 from small_studies import FIXTURES, SETTINGS, write_project
 
 import upswing
-from upswing.jobs.result import SeedResult
+from upswing.jobs.job import SeedResult
 from upswing.settings.algorithms import BUILT_IN
 from upswing.training.config import resolve_config
 
@@ -130,11 +130,11 @@ def test_a_search_keeps_its_space_and_gets_past_a_damaged_trial_and_a_refused_on
     class Instant:
         slots = 1
 
-        def submit(self, folder, recipe):
-            assert not (folder / "checkpoint.safetensors").exists()
-            self.collect = lambda: SeedResult(folder, 1.0)
+        def submit(self, job):
+            assert not (job.folder / "checkpoint.safetensors").exists()
+            self.collect = lambda on_progress: SeedResult(job.folder, 1.0)
 
-    monkeypatch.setattr("upswing.studies.batch.open_executor", lambda *options: contextlib.nullcontext(Instant()))
+    monkeypatch.setattr("upswing.studies.tune.open_executor", lambda *options: contextlib.nullcontext(Instant()))
     monkeypatch.setattr("upswing.studies.tune.run_study", lambda *arguments: None)
     root = shutil.copytree(FIXTURES / "v1-tuning", tmp_path / "out")
     stored, fixed = json.loads((root / "tuning.json").read_text()), tomllib.loads((root / "fixed.toml").read_text())

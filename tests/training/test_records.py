@@ -12,7 +12,7 @@ from small_runs import ROLLOUT, SMALL, same_arrays, stop_at, train_small
 import upswing
 from upswing.cli.results import print_seeds
 from upswing.core.pinned_files import source_of
-from upswing.jobs.result import SeedResult
+from upswing.jobs.job import SeedResult
 from upswing.storage import run_folder
 from upswing.storage.checkpoint import Checkpoint
 from upswing.storage.config_file import read_config, write_config

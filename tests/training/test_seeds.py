@@ -12,7 +12,7 @@ from thermostat import Thermostat
 
 import upswing
 from upswing.core.seeding import Stream, env_seeds, stream_key
-from upswing.jobs.result import SeedResult
+from upswing.jobs.job import SeedResult
 from upswing.storage.checkpoint import Checkpoint
 from upswing.storage.config_file import read_config
 from upswing.storage.metrics import read_metrics
@@ -104,21 +104,22 @@ def test_workers_get_an_id_that_the_script_registered_and_the_code_of_the_launch
 
 def test_a_seed_that_found_its_port_taken_runs_again_alone(tmp_path, monkeypatch, caplog):
     class OnePort:
-        """A pool in which only the first of the runs under way can make its env."""
+        """An executor in which only the first of the runs under way can make its env."""
 
-        def __init__(self, slots, note):
+        def __init__(self, slots):
             self.slots, self.results = 2, []
 
-        def submit(self, folder, changes):
+        def submit(self, job):
+            folder = job.folder
             taken = SeedResult(folder, error="Making Port failed with OSError: Address already in use.")
             self.results.append(taken if self.results else SeedResult(folder, 1.0))
 
-        def collect(self):
+        def collect(self, on_progress):
             return self.results.pop()
 
         def close(self):
             pass
 
-    monkeypatch.setattr("upswing.jobs.seeds.RunPool", OnePort)
+    monkeypatch.setattr("upswing.jobs.runner.LocalExecutor", OnePort)
     assert [result.score for result in train_seeds(seeds=3, out=tmp_path, vmap=False)] == [1, 1, 1]
     assert "side by side" in caplog.text and "copy_index" in caplog.text

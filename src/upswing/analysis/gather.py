@@ -14,7 +14,7 @@ from upswing.settings.run import without_incidentals
 from upswing.storage import run_folder
 from upswing.storage.config_file import read_config
 from upswing.storage.run_folder import INDEX, TUNING
-from upswing.storage.study_folder import Group, Index
+from upswing.storage.study_folder import StudyEntry, StudyIndex
 
 _log = logging.getLogger("upswing")
 
@@ -32,7 +32,7 @@ def gather(folders: Sequence[Path]) -> tuple[str, list[Arm], AnalysisSettings]:
     """A title, the arms, and the studies' own analysis settings. Where they give an env two values, the first wins."""
     within = {folder: list(_search(folder.resolve())) for folder in folders}
     found = list(dict.fromkeys(place for places in within.values() for place in places))
-    studies = {place: Index.read(place) for place in found if (place / INDEX).exists()}
+    studies = {place: StudyIndex.read(place) for place in found if (place / INDEX).exists()}
     if not found:
         raise StorageError(f"There is no run or study in {', '.join(map(str, folders))}.")
     for folder in folders:
@@ -41,12 +41,12 @@ def gather(folders: Sequence[Path]) -> tuple[str, list[Arm], AnalysisSettings]:
     folders = [folder for folder in folders if within[folder]]
     if len(found) == 1 and studies:
         ((root, index),) = studies.items()
-        return index.title, [_arm(root, group) for group in index.groups if group.seeds], index.analysis
+        return index.title, [_arm(root, group) for group in index.entries if group.seeds], index.analysis
     arms, thresholds, random_returns = [], dict[str, float](), dict[str, float]()
     for root, index in studies.items():
         # One study may call an env Tank, and another tank.py:Tank.
-        names, prefix = _short_names({group.env for group in index.groups}), _distinct_name(root, found)
-        for arm in (_arm(root, group) for group in index.groups if group.seeds):
+        names, prefix = _short_names({group.env for group in index.entries}), _distinct_name(root, found)
+        for arm in (_arm(root, group) for group in index.entries if group.seeds):
             arms.append(arm._replace(env=names[arm.env], variant=f"{prefix}: {arm.variant}"))
         thresholds = {names[env]: value for env, value in index.analysis.thresholds.items()} | thresholds
         random_returns = {names[env]: value for env, value in index.analysis.random_returns.items()} | random_returns
@@ -84,7 +84,7 @@ def _distinct_name(root: Path, others: list[Path]) -> str:
     return root.name if sum(other.name == root.name for other in others) == 1 else str(root)
 
 
-def _arm(root: Path, group: Group) -> Arm:
+def _arm(root: Path, group: StudyEntry) -> Arm:
     def record(seed: int) -> Record:
         if altered := group.altered(root, seed):
             error = f"It was altered after the study made it ({', '.join(altered)}). Move it away to have it run again."

@@ -76,6 +76,12 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at this address.")
         self.add_argument("--quiet", action="store_true", help="Show no progress.")
 
+    def add_seeds_cluster(self) -> None:
+        # In a group of their own, these do not make a user's setting such as --schedule look like a typo.
+        group = self.add_argument_group("Several seeds on a cluster")
+        group.add_argument("--scheduler", metavar="ADDRESS", help="Run the seeds on the Dask cluster at this address.")
+        group.add_argument("--files", nargs="+", metavar="PATH", help="Data files that the env reads, to send there.")
+
     def add_env_settings(self, *names: str) -> None:
         for name in names:
             _add_setting(self, settings_of(EnvSettings)[name], shown=True)

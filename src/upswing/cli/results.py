@@ -5,7 +5,7 @@ import statistics
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from upswing.jobs.result import SeedResult
+    from upswing.jobs.job import SeedResult
     from upswing.training.run import Run
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import upswing
 from upswing.cli.flags import Parser
 from upswing.cli.results import print_run, print_seeds
+from upswing.core.errors import SettingError
 
 
 def declare(parser: Parser) -> None:
@@ -18,6 +19,7 @@ def declare(parser: Parser) -> None:
     parser.add_argument("--env", help="The env, if its file has moved.")
     parser.add_argument("--accept-code-change", action="store_true", help="Go on though one of your files has changed.")
     parser.add_argument("--quiet", action="store_true", help="Show no progress.")
+    parser.add_seeds_cluster()
     parser.add_all_settings(shown=("steps", "time_budget", "target_return", "workers"), defaults=False)
 
 
@@ -27,5 +29,7 @@ def run(options: dict[str, Any]) -> int | None:
     progress, folder = not options.pop("quiet", False), Path(options["path"]).expanduser()
     if seed_folders(folder) and not holds_run(folder):
         return print_seeds(upswing.resume_seeds(progress=progress, **options))
+    for flag in sorted(options.keys() & {"scheduler", "files"}, reverse=True):
+        raise SettingError(f"--{flag} is for the folder of `upswing train --seeds N`, and {folder} is not one.")
     print_run(upswing.resume(progress=progress, **options))
     return None

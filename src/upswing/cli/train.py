@@ -29,6 +29,7 @@ def declare(parser: Parser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="Replace the run that is already in --out.")
     parser.add_argument("--video", action="store_true", help="Record the delivered policy in the run's folder.")
     parser.add_argument("--quiet", action="store_true", help="Show no progress.")
+    parser.add_seeds_cluster()
     parser.add_all_settings()
 
 
@@ -44,6 +45,8 @@ def run(options: dict[str, Any]) -> int | None:
         return print_seeds(
             upswing.train_seeds(out=out, config=file, overwrite=overwrite, progress=not quiet, **options)
         )
+    for flag in sorted(options.keys() & {"scheduler", "files"}, reverse=True):
+        raise SettingError(f"--{flag} is for several seeds on a cluster. Add --seeds N, even if N is 1.")
     config = resolve_config(options, file)
     with contextlib.ExitStack() as resources:
         folder = Path(out).expanduser() if out else True

@@ -1,99 +1,114 @@
-"""Runs in worker processes. Each process takes runs in turn, and so compiles a shape once."""
+"""Jobs in worker processes on this machine. Each process takes jobs in turn, and so compiles each shape once."""
 
 import collections
 import contextlib
 import logging
+import os
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
 
 from upswing.core.child import Child
+from upswing.core.errors import SettingError
 from upswing.core.watchdog import stalled
-from upswing.jobs.result import SeedResult
+from upswing.jobs.job import Job, OnProgress, SeedResult
+from upswing.storage import run_folder
 from upswing.training.train import reopen_run
-
-Note = Callable[[Path, int, float], None]
-"""Takes a run's folder, its step count and its recent return."""
 
 _SAVING_SECONDS, _STALLED_SAVING_SECONDS, _WATCH_SECONDS = 60.0, 5.0, 0.5
 # A process keeps every program that it has compiled, so it is replaced now and then.
-_RUNS_PER_PROCESS = 100
+_JOBS_PER_PROCESS = 100
 # Each process has one core, and none may take the whole of an accelerator's memory.
 _VARIABLES = {"PJRT_NPROC": "1", "OMP_NUM_THREADS": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
-class RunPool:
-    """With `exact`, a run that cannot resume bit for bit starts again."""
+class LocalExecutor:
+    """Does up to `slots` jobs at once, in processes that `launch` starts."""
 
-    def __init__(self, slots: int, note: Note, exact: bool = False, launch: Callable[..., Child] = Child) -> None:
-        self.slots, self._note, self._exact, self._launch = slots, note, exact, launch
-        self._waiting: collections.deque[tuple[Path, dict[str, Any]]] = collections.deque()
-        self._busy: dict[Any, tuple[Child, Path]] = {}
-        self._runs: dict[Child, int] = {}
+    def __init__(self, slots: int, launch: Callable[..., Child] = Child) -> None:
+        if os.name != "posix":
+            raise SettingError("Studies run in worker processes, which need Linux or macOS.")
+        self.slots, self._launch = slots, launch
+        self._waiting: collections.deque[Job] = collections.deque()
+        self._busy: dict[Child, Job] = {}
+        self._jobs_taken: dict[Child, int] = {}
+        self._uncollected: dict[Path, Job] = {}
 
-    def submit(self, folder: Path, changes: dict[str, Any]) -> None:
-        """Queue the run whose config.toml is in `folder`."""
-        self._waiting.append((folder, changes))
+    def submit(self, job: Job) -> None:
+        self._uncollected[job.folder] = job
+        self._waiting.append(job)
         self._dispatch()
 
-    def collect(self) -> SeedResult:
-        """Wait for any run to end."""
-        while True:
-            ready = wait(list(self._busy), _WATCH_SECONDS)
-            for connection, (child, folder) in self._busy.items():
-                message = self._receive(child, folder) if connection in ready else self._end_if_stalled(child, folder)
-                if message is None:
-                    continue
-                if not isinstance(message, SeedResult):
-                    self._note(folder, *message)
-                    continue
-                del self._busy[connection]
-                if self._runs.get(child) == _RUNS_PER_PROCESS:
-                    self._retire(child)
-                self._dispatch()
-                return message
+    def collect(self, on_progress: OnProgress) -> SeedResult:
+        result = self._wait_for_result(on_progress)
+        if _may_mix_versions(self._uncollected[result.folder]):
+            raise SettingError(
+                "A file that the runs depend on was changed while they ran, so they were stopped. Run the command "
+                "again: to continue if you undo the change, or to start those runs afresh if you keep it."
+            )
+        del self._uncollected[result.folder]
+        return result
 
     def close(self) -> None:
-        """Runs that are under way save and stop."""
-        for child, _ in self._busy.values():
+        for child in self._busy:
             child.process.terminate()
-        for child in self._runs:
+        for child in self._jobs_taken:
             child.connection.close()
-        for child in self._runs:
+        for child in self._jobs_taken:
             child.stop(_SAVING_SECONDS)
+        for job in filter(_may_mix_versions, self._uncollected.values()):
+            run_folder.clear(job.folder, keep_config=True)
 
     def _dispatch(self) -> None:
         while self._waiting and len(self._busy) < self.slots:
-            idle = (child for child in self._runs if child.connection not in self._busy)
+            idle = (child for child in self._jobs_taken if child not in self._busy)
             child = next(idle, None) or self._launch(__name__, **_VARIABLES)
-            self._runs[child] = self._runs.get(child, 0) + 1
-            folder, changes = self._waiting.popleft()
-            self._busy[child.connection] = child, folder
-            child.send((folder, changes, self._exact))
+            self._jobs_taken[child] = self._jobs_taken.get(child, 0) + 1
+            job = self._busy[child] = self._waiting.popleft()
+            child.send((job.folder, job.changes, job.exact))
 
-    def _receive(self, child: Child, folder: Path) -> Any:
+    def _wait_for_result(self, on_progress: OnProgress) -> SeedResult:
+        while True:
+            ready = wait([child.connection for child in self._busy], _WATCH_SECONDS)
+            for child, job in self._busy.items():
+                message = self._receive(child, job) if child.connection in ready else self._end_if_stalled(child, job)
+                if isinstance(message, SeedResult):
+                    del self._busy[child]
+                    if self._jobs_taken.get(child) == _JOBS_PER_PROCESS:
+                        self._stop(child)
+                    self._dispatch()
+                    return message
+                if message:
+                    on_progress({job.folder: message})
+
+    def _receive(self, child: Child, job: Job) -> SeedResult | tuple[int, float]:
         try:
             return child.connection.recv()
         except (EOFError, ConnectionError):
             inside = f" inside {call.name}" if (call := child.status.read()) else ""
-            return SeedResult(folder, error=f"Its process {self._retire(child)}{inside}.")
+            return SeedResult(job.folder, error=f"Its process {self._stop(child)}{inside}.")
 
-    def _end_if_stalled(self, child: Child, folder: Path) -> SeedResult | None:
-        """A run cannot time out an env that it steps in its own process."""
+    def _end_if_stalled(self, child: Child, job: Job) -> SeedResult | None:
+        """Enforce worker_timeout from outside, since a run cannot time out an env that it steps in its own process."""
         call = child.status.read()
         if call is None or call.seconds < call.patience:
             return None
         child.process.terminate()
-        self._retire(child, _STALLED_SAVING_SECONDS)
-        return SeedResult(folder, error=f"{call.name} {stalled(call.patience)}")
+        self._stop(child, _STALLED_SAVING_SECONDS)
+        return SeedResult(job.folder, error=f"{call.name} {stalled(call.patience)}")
 
-    def _retire(self, child: Child, patience: float = 1) -> str:
-        del self._runs[child]
-        return child.stop(patience)
+    def _stop(self, child: Child, seconds: float = 1) -> str:
+        del self._jobs_taken[child]
+        return child.stop(seconds)
+
+
+def _may_mix_versions(job: Job) -> bool:
+    """Whether an exact job's file has changed, so that the run may have read either version of it."""
+    return job.exact and job.files.have_changed()
 
 
 def serve(connection: Connection) -> None:
+    """The program of a worker process. It sends each run's progress, and then its result."""
     # The parent says how to continue all its runs at once.
     logging.getLogger("upswing").addFilter(lambda record: not record.getMessage().startswith("Interrupted."))
     while True:
@@ -101,7 +116,7 @@ def serve(connection: Connection) -> None:
         try:
             with contextlib.ExitStack() as resources:
                 loop = reopen_run(folder, changes, resources, has_spare_cores=False, exact=exact)
-                result = SeedResult(folder, loop.run(None, lambda *position: connection.send(position)).score)
+                result = SeedResult(folder, loop.run(None, lambda *progress: connection.send(progress)).score)
         except Exception as error:
             result = SeedResult.failed(folder, error)
         connection.send(result)

@@ -15,7 +15,7 @@ from upswing.training.train import refuse_occupied
 
 
 class SeedFolders:
-    """With its config on the disk a seed can be resumed even if it never started, so starting one is resuming it.
+    """The seed-N folders under `parent`. Each gets its config first, so even a seed that never started can resume.
 
     Where a run is to be replaced, the new config waits beside the old one until the new run has made an update.
     """
@@ -31,6 +31,7 @@ class SeedFolders:
         return bool(self._replaced) and not any(map(_has_updated, self.seeds))
 
     def prepare(self, config: Config, overwrite: bool) -> None:
+        """Write each seed's config. Nothing is touched unless every folder may be used."""
         if self.parent.is_file():
             raise StorageError(f"{self.parent} is a file. Choose a folder for the seeds.")
         run_folder.refuse_as_output(self.parent, single=False)
@@ -47,22 +48,22 @@ class SeedFolders:
         if overwrite and (kept := [x.name for x in run_folder.seed_folders(self.parent) if x not in self.seeds]):
             logging.getLogger("upswing").warning(f"{self.parent} also holds {', '.join(kept)}, which stay as they are.")
         self._replaced, stored = single + replaced, config.stored()
-        self._resources.callback(self._settle)
+        self._resources.callback(self._clean_up)
         if start := config.run.warm_start:
-            stored["warm_start"] = str(self._lasting_copy(Path(start)))
+            stored["warm_start"] = str(self._safe_warm_start(Path(start)))
         for folder, seed in self.seeds.items():
             name = run_folder.NEXT_CONFIG if folder in replaced else run_folder.CONFIG
             with run_folder.locked(folder):
                 write_config(folder / name, stored | {"seed": seed})
 
     def remove_replaced_run(self) -> None:
-        """A single run in the parent folder goes as soon as any seed has made an update."""
+        """Remove a single run that the parent folder held, as soon as any seed has made an update."""
         if self.parent in self._replaced and not self.is_untouched:
             run_folder.clear(self.parent)
             self._replaced.remove(self.parent)
 
-    def _settle(self) -> None:
-        """If no seed got anywhere, the old runs stay, and nothing waits to replace them."""
+    def _clean_up(self) -> None:
+        """Tidy up at the end. If no seed made an update, the old runs stay, and nothing waits to replace them."""
         self.remove_replaced_run()
         for folder in self.seeds if self.is_untouched else ():
             if folder in self._replaced:
@@ -70,8 +71,8 @@ class SeedFolders:
             else:
                 run_folder.clear(folder)
 
-    def _lasting_copy(self, start: Path) -> Path:
-        """Every seed must start from the same networks, though the first to update may replace them."""
+    def _safe_warm_start(self, start: Path) -> Path:
+        """The warm start, or a copy of it if a seed is to replace it, so that every seed starts from the same one."""
         if not any(folder.resolve() in (start, start.parent) for folder in self._replaced):
             return start
         files = [start / run_folder.POLICY, start / run_folder.CHECKPOINT] if start.is_dir() else [start]

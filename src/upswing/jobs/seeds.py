@@ -1,43 +1,46 @@
-"""Several seeds of one configuration, each an ordinary run folder."""
+"""`train_seeds` and `resume_seeds`: several seeds of one config, each in an ordinary run folder."""
 
 import contextlib
 import dataclasses
 import logging
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from upswing.core import references
-from upswing.core.errors import SettingError
+from upswing.core.errors import SettingError, UpswingError
 from upswing.core.machine import available_cores
-from upswing.core.types import PathLike
-from upswing.jobs.local import RunPool
-from upswing.jobs.result import SeedResult, Tally
+from upswing.core.types import EnvLike, PathLike, Table
+from upswing.jobs.files import JobFiles, data_files
+from upswing.jobs.job import Job, SeedResult
+from upswing.jobs.runner import Scheduler, connect, open_executor, open_runner
 from upswing.jobs.seed_folders import SeedFolders
-from upswing.jobs.vmapped import run_vmapped
 from upswing.settings.fields import Setting
+from upswing.settings.run import PATH_SETTINGS
 from upswing.storage import run_folder
 from upswing.storage.config_file import read_config
 from upswing.training.changes import resumed_config
 from upswing.training.config import Config, resolve_config
 from upswing.training.engines import open_engine
 from upswing.training.footprint import refuse_oversized
-from upswing.training.progress import Show, show_progress
-from upswing.training.signals import Terminated, stop_signals
+from upswing.training.signals import stop_signals
 from upswing.training.train import given_settings
 from upswing.training.user_code import UserCode
 
-_SEEDS = Setting("seeds", int, False, 1, "", {"at_least": 1, "at_most": 10_000})
-# One copy was made before the seeds began, so these errors point to something that only one can hold.
+SEED_COUNT = Setting("seeds", int, False, 5, "", {"at_least": 1, "at_most": 10_000})
+_VMAP = Setting("vmap", bool, True, None, "", {})
+# The env was made once before the seeds began, so these errors point to something that only one copy can hold.
+# They are known by their text, which is all that comes back from an env worker.
 _CLASH = re.compile(r"Making .+ failed with|Address already in use")
 
 
 def train_seeds(
-    env: Any = None,
-    algo: Any = None,
+    env: EnvLike = None,
+    algo: str | type | None = None,
     steps: int | float | None = None,
     *,
     seeds: int,
@@ -46,24 +49,27 @@ def train_seeds(
     overwrite: bool = False,
     progress: bool = True,
     vmap: bool | None = None,
+    scheduler: Scheduler = None,
+    files: Sequence[PathLike] = (),
     **settings: Any,
 ) -> list[SeedResult]:
     """Train `seeds` seeds, counting up from `seed`, into `out`/seed-0, `out`/seed-1 and so on.
 
     They run as one process per core, or for a JAX env on an accelerator as one vmapped program; `vmap` overrides
-    that choice. A seed that fails has an `error` in its result, and stops no other.
+    that choice. With `scheduler`, a Dask client or a scheduler's address, they run on that cluster, which is sent your
+    code and the data `files` that it reads. A seed that fails has an `error` in its result, and stops no other.
     """
-    count, resolved = (
-        _SEEDS.parse(seeds),
-        resolve_config(given_settings(settings, env=env, algo=algo, steps=steps), config),
-    )
+    count, data = SEED_COUNT.parse(seeds), data_files(files, Path())
+    resolved = resolve_config(given_settings(settings, env=env, algo=algo, steps=steps), config)
     with stop_signals(), contextlib.ExitStack() as resources:
         UserCode.pin(resolved, resources)
-        name, vmap = _check(resolved, count, vmap, resuming=False)
+        name, vmap = _check(resolved, count, vmap, scheduler, resuming=False)
+        client = resources.enter_context(connect(scheduler))
         parent = Path(out).expanduser() if out else run_folder.new_folder(name, references.short_name(resolved.algo))
         folders = SeedFolders(parent, range(resolved.run.seed, resolved.run.seed + count), resources)
         folders.prepare(resolved, overwrite)
-        return _run(folders, resolved, resolved.unnamed(), vmap, progress, has_changes=False)
+        jobs = _jobs(folders, resolved.unnamed(), data, client)
+        return _run(jobs, folders, resolved, vmap, client, progress, has_changes=False)
 
 
 def resume_seeds(
@@ -73,30 +79,40 @@ def resume_seeds(
     accept_code_change: bool = False,
     progress: bool = True,
     vmap: bool | None = None,
+    scheduler: Scheduler = None,
+    files: Sequence[PathLike] = (),
     **settings: Any,
 ) -> list[SeedResult]:
-    """Continue every seed in a folder that `train_seeds` wrote. The keywords are those of `resume`."""
-    parent, changes = Path(path).expanduser(), given_settings(settings, steps=steps)
+    """Continue every seed in a folder that `train_seeds` wrote. The keywords are those of it and of `resume`."""
+    parent, changes, data = Path(path).expanduser(), given_settings(settings, steps=steps), data_files(files, Path())
     paths = run_folder.seed_folders(parent)
     if not paths:
         raise SettingError(f"{parent} holds no seed-N run folders.")
     config = resumed_config(run_folder.config_to_run(paths[0]), changes)
+    # A cluster's worker needs the paths as they are stored, which is absolute.
+    typed = [name for name in PATH_SETTINGS if isinstance(changes.get(name), str | os.PathLike)]
+    changes |= {name: value for name, value in config.stored().items() if name in typed}
     with stop_signals(), contextlib.ExitStack() as resources:
         code = UserCode.pin(config, resources)
         for folder in () if accept_code_change else paths:
             if not (folder / run_folder.NEXT_CONFIG).exists():
                 code.refuse_edits(folder)
-        vmap = _check(config, len(paths), vmap, resuming=True)[1]
+        vmap = _check(config, len(paths), vmap, scheduler, resuming=True)[1]
+        client = resources.enter_context(connect(scheduler))
         folders = SeedFolders(parent, [SeedResult(folder).seed for folder in paths], resources)
         changes = given_settings(changes, accept_code_change=accept_code_change or None)
         # The folder may also hold seeds of another env, from before an overwrite.
         stored = [read_config(run_folder.config_to_run(folder)) | changes for folder in paths]
-        sent = {k: v for k, v in config.unnamed().items() if all(one.get(k) == stored[0].get(k) for one in stored)}
-        return _run(folders, config, changes | sent, vmap, progress, has_changes=bool(changes))
+        objects = {k: v for k, v in config.unnamed().items() if all(one.get(k) == stored[0].get(k) for one in stored)}
+        jobs = _jobs(folders, changes | objects, data, client)
+        return _run(jobs, folders, config, vmap, client, progress, has_changes=bool(changes))
 
 
-def _check(config: Config, count: int, vmap: bool | None, resuming: bool) -> tuple[str, bool]:
-    """Find mistakes once, not once per seed. Gives the env's name, and whether to vmap."""
+def _check(config: Config, count: int, vmap: bool | None, scheduler: Scheduler, resuming: bool) -> tuple[str, bool]:
+    """Find mistakes once, and not once per seed. Gives the env's name, and whether to vmap."""
+    vmap, is_local = _VMAP.parse(vmap), scheduler is None
+    if vmap and not is_local:
+        raise SettingError("Give vmap or scheduler, not both: vmapped seeds are one program on this machine.")
     in_process = dataclasses.replace(config, env_settings=dataclasses.replace(config.env_settings, workers=0))
     with contextlib.ExitStack() as resources:
         engine = open_engine(in_process, config.run.eval_env, resources, resuming)
@@ -106,49 +122,61 @@ def _check(config: Config, count: int, vmap: bool | None, resuming: bool) -> tup
     if vmap and source.kind != "compiled":
         raise SettingError(f"Only a JAX env can be vmapped, and {source.name} is not one.")
     if vmap is None:
-        vmap = source.kind == "compiled" and jax.default_backend() != "cpu"
-    if not vmap and os.name != "posix":
+        vmap = is_local and source.kind == "compiled" and jax.default_backend() != "cpu"
+    if is_local and not vmap and os.name != "posix":
         raise SettingError("Seeds run in worker processes, which need Linux or macOS.")
-    refuse_oversized(engine.config, source, copies=count if vmap else min(count, available_cores()))
+    if is_local:
+        refuse_oversized(engine.config, source, copies=count if vmap else min(count, available_cores()))
     return source.name, vmap
 
 
+def _jobs(folders: SeedFolders, changes: Table, data: tuple[Path, ...], client: Scheduler) -> dict[Path, Job]:
+    """A job for each seed. Only a cluster needs a list of files, since local processes inherit the pinned code."""
+
+    def files_of(folder: Path) -> JobFiles:
+        file = run_folder.config_to_run(folder)
+        settings = {name: value for name, value in changes.items() if name != "accept_code_change"}
+        if file.name == run_folder.CONFIG and (folder / run_folder.CHECKPOINT).exists():
+            # A run that has started needs its warm start no longer, and it may be gone.
+            settings["warm_start"] = None
+        try:
+            return JobFiles.of(resumed_config(file, settings), data)
+        except UpswingError:
+            # This seed will fail with the same error, and the others can run.
+            return JobFiles()
+
+    return {x: Job(x, changes, files=JobFiles() if client is None else files_of(x)) for x in folders.seeds}
+
+
 def _run(
-    folders: SeedFolders, config: Config, changes: dict[str, Any], vmap: bool, progress: bool, has_changes: bool
+    jobs: dict[Path, Job],
+    folders: SeedFolders,
+    config: Config,
+    vmap: bool,
+    client: Scheduler,
+    progress: bool,
+    has_changes: bool,
 ) -> list[SeedResult]:
-    paths = list(folders.seeds)
-    title = f"{references.short_name(config.env)} {references.short_name(config.algo)} {len(paths)} seeds"
-    try:
-        with show_progress(title, config.run.steps * len(paths), progress) as show:
-
-            def note(step: int, recent_return: float) -> None:
-                folders.remove_replaced_run()
-                show(step, recent_return)
-
-            results = (run_vmapped if vmap else _run_in_processes)(paths, changes, note)
-    except (KeyboardInterrupt, Terminated):
-        # A seed that has not started knows nothing of the changes.
+    def advice() -> str:
+        # A seed that has not started knows nothing of the changes, and no seed's folder names the cluster.
         again = has_changes or folders.is_untouched
-        advice = "the same command" if again else run_folder.resume_command(folders.parent)
-        logging.getLogger("upswing").warning(f"Continue all seeds with: {advice}")
-        raise
-    return sorted(results, key=lambda result: result.seed)
+        command = run_folder.resume_command(folders.parent) + ("" if client is None else " --scheduler ADDRESS")
+        return f"Continue all seeds with: {'the same command' if again else command}"
 
-
-def _run_in_processes(folders: list[Path], changes: dict[str, Any], show: Show) -> list[SeedResult]:
-    with contextlib.closing(RunPool(available_cores(), Tally(show).update)) as pool:
-        for folder in folders:
-            pool.submit(folder, changes)
-        results = [pool.collect() for _ in folders]
-        clashed = [x for x in results if _CLASH.search(x.error or "")] if min(pool.slots, len(folders)) > 1 else []
-        for result in clashed:
+    title = f"{references.short_name(config.env)} {references.short_name(config.algo)} {len(jobs)} seeds"
+    executor = open_executor(available_cores() if client is None else None, client, vmap)
+    with open_runner(executor, title, config.run.steps * len(jobs), progress, True, advice) as runner:
+        runner.after_progress = folders.remove_replaced_run
+        for job in jobs.values():
+            runner.start(job, config.run.steps)
+        results = {result.folder: result for result in [runner.collect() for _ in jobs]}
+        side_by_side = not vmap and min(runner.executor.slots, len(jobs)) > 1
+        for result in [x for x in results.values() if side_by_side and _CLASH.search(x.error or "")]:
             logging.getLogger("upswing").warning(
                 f"Seed {result.seed}: {result.error} Seeds run side by side, so this one is tried again alone. To give "
                 "each copy of the env its own port or file, add an argument named copy_index to its constructor."
             )
-            pool.submit(result.folder, changes)
-            results[results.index(result)] = pool.collect()
-    for result in results:
-        if result.error:
-            run_folder.record_failure(result.folder, result.error)
-    return results
+            runner.count(-config.run.steps)
+            runner.start(jobs[result.folder], config.run.steps)
+            results[result.folder] = runner.collect()
+    return sorted(results.values(), key=lambda result: result.seed)

@@ -1,52 +1,65 @@
-"""Seeds as one vmapped program. Each keeps its own loop for evaluating, saving and stopping."""
+"""Seeds of one config as one vmapped program. Each keeps its own loop for evaluating, saving and stopping."""
 
 import contextlib
+import sys
 from pathlib import Path
-from typing import Any
 
 from upswing.core.errors import UpswingError
-from upswing.jobs.result import SeedResult, Tally
+from upswing.jobs.job import Job, OnProgress, SeedResult
 from upswing.training.lockstep import Lockstep
 from upswing.training.loop import Loop
-from upswing.training.progress import Show
 from upswing.training.train import reopen_run
 
 
-def run_vmapped(folders: list[Path], changes: dict[str, Any], show: Show) -> list[SeedResult]:
-    results: list[SeedResult] = []
-    with contextlib.ExitStack() as resources:
+class VmappedExecutor:
+    """Trains all the jobs that are waiting, together and in this process, when a result is first asked for."""
+
+    slots = sys.maxsize
+
+    def __init__(self) -> None:
+        self._waiting: list[Job] = []
+        self._results: list[SeedResult] = []
+
+    def submit(self, job: Job) -> None:
+        self._waiting.append(job)
+
+    def collect(self, on_progress: OnProgress) -> SeedResult:
+        jobs, self._waiting = self._waiting, []
         running: dict[Path, Loop] = {}
-        for folder in folders:
+        with contextlib.ExitStack() as resources:
+            for job in jobs:
+                try:
+                    running[job.folder] = reopen_run(job.folder, job.changes, resources, exact=job.exact)
+                except UpswingError as error:
+                    self._results.append(SeedResult.failed(job.folder, error))
             try:
-                running[folder] = reopen_run(folder, changes, resources)
-            except UpswingError as error:
-                results.append(SeedResult.failed(folder, error))
-        try:
-            if running:
-                _run_in_step(running, results, Tally(show))
-        except BaseException as error:
-            for loop in running.values():
-                loop.rescue(error)
-            raise
-    return results
+                if running:
+                    self._train(running, on_progress)
+            except BaseException as error:
+                for loop in running.values():
+                    loop.rescue(error)
+                raise
+        return self._results.pop()
 
+    def close(self) -> None:
+        """No run is under way outside `collect`."""
 
-def _run_in_step(running: dict[Path, Loop], results: list[SeedResult], tally: Tally) -> None:
-    """Move each seed from `running` to `results` as it ends."""
-    lockstep, accepts = Lockstep(list(running.values())), [lambda: None] * len(running)
-    while True:
-        for (folder, loop), accept in zip(list(running.items()), accepts, strict=True):
-            try:
-                accept()
-                if outcome := loop.outcome:
-                    results.append(SeedResult(folder, loop.finish(outcome).score))
+    def _train(self, running: dict[Path, Loop], on_progress: OnProgress) -> None:
+        """Advance the loops together, and take each out of `running` as it ends."""
+        lockstep, accepts = Lockstep(list(running.values())), [lambda: None] * len(running)
+        while True:
+            advanced = dict(running)
+            for (folder, loop), accept in zip(advanced.items(), accepts, strict=True):
+                try:
+                    accept()
+                    if outcome := loop.outcome:
+                        self._results.append(SeedResult(folder, loop.finish(outcome).score))
+                        del running[folder]
+                except UpswingError as error:
+                    loop.rescue(error)
+                    self._results.append(SeedResult.failed(folder, error))
                     del running[folder]
-            except UpswingError as error:
-                loop.rescue(error)
-                results.append(SeedResult.failed(folder, error))
-                del running[folder]
-            tally.note(folder, loop.state.step, loop.recent_return)
-        if not running:
-            return
-        tally.show()
-        accepts = lockstep.advance(list(running.values()))
+            on_progress({folder: (loop.state.step, loop.recent_return) for folder, loop in advanced.items()})
+            if not running:
+                return
+            accepts = lockstep.advance(list(running.values()))

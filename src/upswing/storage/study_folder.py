@@ -7,15 +7,16 @@ import re
 import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from upswing.core.errors import StorageError, UpswingError
+from upswing.core.types import Table
 from upswing.settings.analysis import AnalysisSettings
 from upswing.settings.run import PATH_SETTINGS
 from upswing.storage import run_folder
 from upswing.storage.config_file import read_toml
 from upswing.storage.files import check_version, write_atomically
 from upswing.storage.run_folder import INDEX, TUNING
+from upswing.storage.study_migration import in_present_terms
 
 SUMMARY_TABLE = "summary.csv"
 FIGURES = "figures"
@@ -23,22 +24,22 @@ FORMAT_VERSION = 1
 
 
 @dataclass
-class Group:
-    """One variant on one env."""
+class StudyEntry:
+    """One variant on one env, as study.json lists it. Its runs are the seed-N folders in `folder`."""
 
     env: str
     variant: str
     folder: str
-    identity: dict[str, Any]
-    """All that decides its results but the seed."""
+    identity: Table
+    """All that decides its results except the seed: see `Recipe.identity`."""
     seeds: list[int] = field(default_factory=list)
-    """Empty once the study no longer asks for this group. Its runs stay, in case it does again."""
+    """Empty once the study no longer asks for this entry. Its runs stay, in case it does again."""
 
     def run(self, root: Path, seed: int) -> Path:
         return root / self.folder / f"seed-{seed}"
 
     def altered(self, root: Path, seed: int) -> list[str]:
-        """The settings that a run was given later, as by resuming it on its own."""
+        """The settings of a seed's run that are no longer the study's, as after resuming it on its own."""
         file = self.run(root, seed) / run_folder.CONFIG
         try:
             stored = json.loads(json.dumps(read_toml(file) if file.exists() else {}, default=str))
@@ -51,41 +52,32 @@ class Group:
 
 
 @dataclass
-class Index:
+class StudyIndex:
+    """The content of study.json."""
+
     title: str
     analysis: AnalysisSettings
-    groups: list[Group]
+    entries: list[StudyEntry]
 
     def write(self, root: Path) -> None:
-        write_json(root / INDEX, dataclasses.asdict(self))
+        stored = dataclasses.asdict(self)
+        stored["groups"] = stored.pop("entries")
+        write_json(root / INDEX, stored)
 
     @classmethod
-    def read(cls, root: Path) -> "Index":
+    def read(cls, root: Path) -> "StudyIndex":
         stored = read_json(root / INDEX)
-        groups = [Group(**group) for group in stored["groups"]]
-        if not all(re.fullmatch(r"[\w-][\w.-]*/[\w-][\w.-]*", group.folder) for group in groups):
+        entries = [StudyEntry(**entry) for entry in stored["groups"]]
+        if not all(re.fullmatch(r"[\w-][\w.-]*/[\w-][\w.-]*", entry.folder) for entry in entries):
             raise StorageError(f"{root / INDEX} names a folder outside the study. Put it back as upswing wrote it.")
-        return cls(stored["title"], AnalysisSettings(**stored["analysis"]), groups)
+        return cls(stored["title"], AnalysisSettings(**stored["analysis"]), entries)
 
 
-def in_present_terms(stored: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:
-    """Settings from upswing 0.1, with `present`'s value wherever that asks for the same run in other words."""
-    if "deliver" in stored:
-        return stored
-    # 0.1 always delivered the last policy, had to state a cap, and ignored initial_std in a warm start.
-    synonyms = {"deliver": "last"}
-    if stored.get("eval_max_steps") == 10_000:
-        synonyms["eval_max_steps"] = "none"
-    if stored.get("warm_start", "none") != "none":
-        synonyms["initial_std"] = "none"
-    return stored | {name: value for name, value in synonyms.items() if present.get(name) == value}
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: Table) -> None:
     write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1).encode())
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Table:
     try:
         stored = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -95,7 +87,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def refuse_foreign(root: Path, own: str, outputs: tuple[str, ...]) -> None:
-    """Unless `root` has the file `own`, what we would write there is somebody else's."""
+    """Refuse a folder that holds other results. It is ours to write if it has the file `own`."""
     if root.exists() and not root.is_dir():
         raise StorageError(f"{root} is a file. Choose a folder.")
     for name in () if (root / own).exists() else (INDEX, TUNING, run_folder.METRICS, *outputs):
@@ -110,7 +102,8 @@ def slug(name: str) -> str:
 
 
 def unused(name: str, taken: set[str]) -> str:
-    """`name` or name-2 and so on, which is then taken. Case does not count, as on some disks."""
+    """The first of `name`, name-2 and so on that is free, which is then added to `taken`."""
+    # Some disks ignore case.
     candidates = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
     chosen = next(candidate for candidate in candidates if candidate.lower() not in taken)
     taken.add(chosen.lower())

@@ -1,1 +1,1 @@
-"""Many runs at once: studies, tuning, and the executors that run them."""
+"""Studies, which compare variants over envs and seeds, and hyperparameter tuning."""

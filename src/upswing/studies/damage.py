@@ -18,7 +18,7 @@ _WRITTEN_ON_RESUMING = {SUMMARY, POLICY, LAST, CODE}
 
 
 def set_damage_aside(folder: Path) -> None:
-    """Afterwards, resuming the run makes it whole. Nothing is deleted: files move to a subfolder."""
+    """Move a run's damaged files to a subfolder, so that resuming the run makes it whole. Nothing is deleted."""
     if not run_folder.own_files(folder):
         return
     with run_folder.locked(folder):
@@ -38,6 +38,7 @@ def set_damage_aside(folder: Path) -> None:
 
 
 def is_readable(file: Path) -> bool:
+    """Whether one of a run's files can be read. Only the kinds that resuming parses are checked."""
     try:
         if file.name == CONFIG:
             # A config that was cut short can still be valid TOML.
@@ -54,7 +55,10 @@ def is_readable(file: Path) -> bool:
 
 
 def _damaged_files(folder: Path) -> set[str]:
-    """A run that has ended needs neither its checkpoint nor its policy, which a user may delete to make room."""
+    """The names of the files that are unreadable, or missing and needed.
+
+    A run that has ended needs neither its checkpoint nor its policy, which a user may delete to make room.
+    """
     files = {folder / CONFIG, *run_folder.own_files(folder)}
     damaged = {file.name for file in files if not is_readable(file)}
     whole = {file.name for file in files} - damaged

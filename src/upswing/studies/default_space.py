@@ -4,9 +4,10 @@ import contextlib
 import inspect
 import math
 from pathlib import Path
-from typing import Any
+from types import CodeType
 
 from upswing.algorithms.registry import ALGORITHMS
+from upswing.core.types import Table
 from upswing.envs.open import open_env
 from upswing.settings.fields import Setting, settings_of
 from upswing.settings.schedule import Schedule
@@ -17,33 +18,36 @@ from upswing.training.config import Config
 _FLOAT_FACTOR, _WHOLE_FACTOR = 10, 2
 
 
-def default_space(config: Config) -> tuple[dict[str, Any], dict[str, str]]:
-    """The space, less what the user has fixed, and the reason for each other setting that is left out of it."""
+def default_space(config: Config) -> tuple[Table, dict[str, str]]:
+    """The settings to search, without those that the user has fixed, and the reason for each other one left out.
+
+    A subclass of a built-in algorithm has its parent's space, and a range around the default of each new setting.
+    """
     tables, kind = read_toml(Path(__file__).with_name("search_spaces.toml")), type(config.algorithm)
     space = tables["all"]
     for name, built_in in ALGORITHMS.items():
         space |= tables[name] if issubclass(kind, built_in) else {}
     usual = {
-        name for built_in in ALGORITHMS.values() for name in settings_of(built_in) if _shares(kind, built_in, name)
+        name for built_in in ALGORITHMS.values() for name in settings_of(built_in) if _inherits(kind, built_in, name)
     }
     space |= {name: _around_default(setting) for name, setting in settings_of(kind).items() if name not in usual}
     space = {name: spec for name, spec in space.items() if name not in config.given}
     if "rollout_steps" in space:
         space["rollout_steps"] = _within_budget(space["rollout_steps"], config)
     reasons = {
-        name: _why_idle(name, config) if spec else "its default suggests no range" for name, spec in space.items()
+        name: _why_left_out(name, config) if spec else "its default suggests no range" for name, spec in space.items()
     }
     left = {name: reason for name, reason in reasons.items() if reason}
     return {name: spec for name, spec in space.items() if name not in left}, left
 
 
-def _shares(kind: type, built_in: type, name: str) -> bool:
-    """Whether it inherits the setting. One of its own may merely have the same name."""
+def _inherits(kind: type, built_in: type, name: str) -> bool:
+    """Whether `kind` inherits a setting of `built_in`. One of its own may merely have the same name."""
     return any(name in inspect.get_annotations(base) for base in set(kind.__mro__) & set(built_in.__mro__))
 
 
-def _around_default(setting: Setting) -> Any:
-    """A list or a range, as a search-space file would give it, or None."""
+def _around_default(setting: Setting) -> list[object] | Table | None:
+    """A list or a range around a setting's default, as a search-space file would give it, or None."""
     default, limits = setting.default, setting.limits
     if setting.kind is bool or setting.choices:
         return list(setting.choices or (False, True))
@@ -53,7 +57,7 @@ def _around_default(setting: Setting) -> Any:
     if setting.kind is int:
         values = {default // _WHOLE_FACTOR or default, default, default * _WHOLE_FACTOR}
         allowed = sorted(value for value in values if limits.get("above", -math.inf) < value and least <= value <= most)
-        return allowed if len(allowed) > 1 else None
+        return list(allowed) if len(allowed) > 1 else None
     anneal = isinstance(default, Schedule)
     if anneal and (default.shape, default.end) != ("linear", 0):
         return None
@@ -65,7 +69,7 @@ def _around_default(setting: Setting) -> Any:
     return {"low": low, "high": min(default * _FLOAT_FACTOR, most), "log": True, "anneal": anneal}
 
 
-def _why_idle(name: str, config: Config) -> str | None:
+def _why_left_out(name: str, config: Config) -> str | None:
     """Why one of the usual settings would change nothing in this run, or should keep its value."""
     values = config.values()
     if name == "gae_lambda" and values["returns"] != "gae":
@@ -73,7 +77,9 @@ def _why_idle(name: str, config: Config) -> str | None:
     if name == "clip_range" and values["surrogate"] in ("kl-adaptive", "kl-fixed", "none"):
         return f"surrogate is {values['surrogate']}"
     # The shared loop applies the other usual settings, but the bonus is a term of the algorithm's own loss.
-    if name == "entropy_weight" and not any(_reads(part, name) for part in type(config.algorithm).__mro__):
+    # Every built-in loss has it, and a subclass is taken to build on its parent's.
+    kinds = type(config.algorithm).__mro__
+    if name == "entropy_weight" and not any(kind in ALGORITHMS.values() or _reads(kind, name) for kind in kinds):
         return "the algorithm's methods do not read it"
     if name == "initial_std" and config.run.warm_start:
         return "the warm start has its own"
@@ -82,7 +88,7 @@ def _why_idle(name: str, config: Config) -> str | None:
     return None
 
 
-def _reads(part: Any, name: str) -> bool:
+def _reads(part: type | CodeType, name: str) -> bool:
     """Whether a class's methods, or the functions inside them, use an attribute of that name."""
     if inspect.iscode(part):
         return name in part.co_names or any(_reads(inner, name) for inner in part.co_consts if inspect.iscode(inner))
@@ -96,7 +102,7 @@ def _has_box_actions(config: Config) -> bool:
 
 
 def _within_budget(lengths: list[int], config: Config) -> list[int]:
-    """Steps round up to whole rollouts, and no trial should win by taking more of them than the defaults."""
+    """The rollout lengths that add few steps. Steps round up to whole rollouts, and no trial should win by that."""
 
     def steps_with(length: int) -> int:
         return config.run.steps + -config.run.steps % (length * config.algorithm.num_envs)

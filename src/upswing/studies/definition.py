@@ -3,32 +3,34 @@
 import difflib
 import itertools
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
 from upswing.analysis.summary import check_names
 from upswing.core import references
 from upswing.core.errors import SettingError, UpswingError, nearest
+from upswing.core.types import EnvLike, PathLike, Table
+from upswing.jobs.files import data_files
+from upswing.jobs.seeds import SEED_COUNT
 from upswing.settings.algorithms import DEFAULT_ALGORITHM
 from upswing.settings.analysis import AnalysisSettings, parse_analysis
-from upswing.settings.fields import Setting, settings_of
+from upswing.settings.fields import settings_of
 from upswing.settings.run import EnvSettings, RunSettings
 from upswing.storage.config_file import read_config, read_toml, tidy_settings
-from upswing.studies.recipe import Recipe, listed_files
+from upswing.studies.recipe import Recipe
 from upswing.training.config import resolve_config
 
 PUBLISHED = Path(__file__).parent / "published"
 MOST_RUNS = 100_000
-SEED_COUNT = Setting("seeds", int, False, 5, "", {"at_least": 1, "at_most": 10_000})
-_OWN_KEYS = ("title", "envs", "seeds", "files", "variants", "grid", "per_env", "analysis")
+_STUDY_KEYS = ("title", "envs", "seeds", "files", "variants", "grid", "per_env", "analysis")
 
 
 @dataclass(frozen=True)
 class Study:
+    """The runs that a study asks for: each recipe with each seed."""
+
     title: str
     recipes: dict[tuple[str, str], Recipe]
     """By env and variant."""
@@ -36,8 +38,8 @@ class Study:
     analysis: AnalysisSettings
 
 
-def read_study(source: str | os.PathLike[str] | dict[str, Any], overrides: dict[str, Any]) -> Study:
-    """From a file, a built-in study's name, or the table that a file would hold. `overrides` win everywhere."""
+def read_study(source: PathLike | Table, overrides: Table) -> Study:
+    """Read a file, a built-in study by name, or the table that a file would hold. `overrides` win everywhere."""
     if isinstance(source, dict):
         return _expand(source, "study", Path(), overrides)
     path, built_in = Path(source).expanduser(), {file.stem: file for file in sorted(PUBLISHED.glob("*.toml"))}
@@ -48,14 +50,15 @@ def read_study(source: str | os.PathLike[str] | dict[str, Any], overrides: dict[
     return _expand(read_toml(path), path.stem, path.parent, overrides)
 
 
-def _expand(table: dict[str, Any], title: str, folder: Path, overrides: dict[str, Any]) -> Study:
+def _expand(table: Table, title: str, folder: Path, overrides: Table) -> Study:
+    """Check a study's table, and make a recipe for each env and variant. Its paths are relative to `folder`."""
     shared, overrides = tidy_settings(table, folder, "The study"), tidy_settings(overrides, Path(), "The call")
     for name in shared:
         if name in ("env", "variant", "algos"):
             raise SettingError(f"A study has no '{name}'. It lists envs = [...] and [variants.NAME] tables.")
-    _refuse_misplaced({name: value for name, value in shared.items() if name not in (*_OWN_KEYS, "seed")}, "")
+    _refuse_misplaced({name: value for name, value in shared.items() if name not in (*_STUDY_KEYS, "seed")}, "")
     _refuse_misplaced({name: value for name, value in overrides.items() if name not in ("envs", "seeds", "seed")}, "")
-    own = {key: shared.pop(key) for key in _OWN_KEYS if key in shared}
+    own = {key: shared.pop(key) for key in _STUDY_KEYS if key in shared}
     declared = _envs(own.get("envs") or overrides.get("envs"), folder)
     envs = _envs(overrides.pop("envs"), Path()) if "envs" in overrides else declared
     envs = {label: declared.get(label, env) for label, env in envs.items()}
@@ -69,7 +72,7 @@ def _expand(table: dict[str, Any], title: str, folder: Path, overrides: dict[str
     check_names(AnalysisSettings(**analysis), list(declared), list(variants))
     for name in analysis.keys() & {"thresholds", "random_returns"}:
         analysis[name] = {label: value for label, value in analysis[name].items() if label in envs}
-    files, recipes = listed_files(own.get("files", []), folder), {}
+    files, recipes = data_files(own.get("files", []), folder), {}
     for (label, env), (variant, chosen) in itertools.product(envs.items(), variants.items()):
         try:
             for_env = tidy_settings(_table(per_env.get(label, {}), f"per_env.{label}"), folder, f"per_env.{label}")
@@ -83,12 +86,14 @@ def _expand(table: dict[str, Any], title: str, folder: Path, overrides: dict[str
     return Study(str(own.get("title", title)), recipes, seeds, AnalysisSettings(**analysis))
 
 
-def _envs(listed: Any, folder: Path) -> dict[str, Any]:
-    """By label, which is the name as it was typed."""
+def _envs(listed: object, folder: Path) -> dict[str, EnvLike]:
+    """The envs by label. An env's label is its name as it was typed."""
     if not listed:
         raise SettingError('A study needs envs, such as envs = ["Pendulum-v1"], above its first [table].')
     listed = listed if isinstance(listed, list | tuple) else [listed]
-    envs = {_label(env): references.anchor(env, folder) for env in listed}
+    envs = {
+        env if isinstance(env, str) else references.short_name(env): references.anchor(env, folder) for env in listed
+    }
     if len(envs) < len(listed):
         raise SettingError("envs names one env twice.")
     if any(not (isinstance(env, str | EnvSpec) or callable(env)) for env in envs.values()):
@@ -98,13 +103,8 @@ def _envs(listed: Any, folder: Path) -> dict[str, Any]:
     return envs
 
 
-def _label(env: Any) -> str:
-    if isinstance(env, EnvSpec):
-        return env.id
-    return env if isinstance(env, str) else references.short_name(env)
-
-
-def _seeds(seeds: Any, first: Any) -> list[int]:
+def _seeds(seeds: object, first: object) -> list[int]:
+    """The seeds, from a list of them or from a count that starts at `first`."""
     seed = settings_of(RunSettings)["seed"]
     if not isinstance(seeds, list | tuple | range):
         start = seed.parse(first)
@@ -115,12 +115,11 @@ def _seeds(seeds: Any, first: Any) -> list[int]:
     return parsed
 
 
-def _variants(
-    own: dict[str, Any], default_name: str, folder: Path, runs_each: int, overrides: dict[str, Any]
-) -> dict[str, dict[str, Any]]:
-    found: dict[str, dict[str, Any]] = {}
+def _variants(own: Table, default_name: str, folder: Path, runs_each: int, overrides: Table) -> dict[str, Table]:
+    """Each variant's settings by its name. A grid makes a variant of each of its points."""
+    found: dict[str, Table] = {}
     whole_grid = _grid(own.get("grid", {}))
-    unnamed: dict[str, Any] = {"" if "algo" in whole_grid else default_name: {}}
+    unnamed: Table = {"" if "algo" in whole_grid else default_name: {}}
     for name, table in (_table(own.get("variants", {}), "variants") or unnamed).items():
         settings = tidy_settings(_table(table, f"variants.{name}"), folder, f"variants.{name}")
         grid = _grid(settings.pop("grid", {}))
@@ -139,11 +138,14 @@ def _variants(
     return found
 
 
-def _refuse_misplaced(settings: dict[str, Any], variant: str) -> None:
-    """Mistakes that a run's own check would misread. `variant` is the name of the table, if it is a variant's."""
+def _refuse_misplaced(settings: Table, variant: str) -> None:
+    """Refuse keys that belong elsewhere in the file. `variant` is the table's name, if it is a variant's.
+
+    A run's own check would give a misleading message for these.
+    """
     analysis = settings_of(AnalysisSettings)
     for key, value in settings.items():
-        if key in (*_OWN_KEYS, "env", "seed"):
+        if key in (*_STUDY_KEYS, "env", "seed"):
             raise SettingError(f"'{key}' cannot go in a variant, a grid or per_env. Put it above the first [table].")
         if key in analysis:
             raise SettingError(f"'{key}' goes in the study file's [analysis] table.")
@@ -151,19 +153,20 @@ def _refuse_misplaced(settings: dict[str, Any], variant: str) -> None:
             raise SettingError(f"'{key}' is not part of a study file. Give --{key} as a flag.")
         if key == "overwrite":
             raise SettingError("A study never overwrites: it adds what is new. To start over, use a new --out.")
-        close = difflib.get_close_matches(key, [*_OWN_KEYS, "env_kwargs"], 1, 0.85)
+        close = difflib.get_close_matches(key, [*_STUDY_KEYS, "env_kwargs"], 1, 0.85)
         if close and key.partition(".")[0] != close[0]:
             raise SettingError(f"There is no '{key}'. Did you mean '{close[0]}'?")
         if variant and (key.isdigit() or (isinstance(value, dict) and key != "env_kwargs")):
             raise SettingError(f'A variant name with a dot needs quotes: [variants."{variant}.{key}"].')
 
 
-def _names_in(settings: dict[str, Any]) -> set[str]:
+def _names_in(settings: Table) -> set[str]:
+    """The names that `settings` fix, with env_kwargs.NAME for each argument of the env."""
     arguments = settings_of(EnvSettings)["env_kwargs"].parse(settings.get("env_kwargs", {}))
     return {*settings, *(f"env_kwargs.{name}" for name in arguments)}
 
 
-def _grid(table: Any) -> dict[str, list[Any]]:
+def _grid(table: object) -> dict[str, list[object]]:
     """Lists of values by setting. One argument of the env is env_kwargs.NAME."""
     grid = tidy_settings(_table(table, "grid"), Path(), "A grid")
     if isinstance(grid.get("env_kwargs"), dict):
@@ -175,9 +178,9 @@ def _grid(table: Any) -> dict[str, list[Any]]:
     return grid
 
 
-def _merged(layers: list[dict[str, Any]]) -> dict[str, Any]:
-    """Later layers win. The env's arguments are merged one by one."""
-    values: dict[str, Any] = {}
+def _merged(layers: list[Table]) -> Table:
+    """One table of settings, in which later layers win. The env's arguments are merged one by one."""
+    values: Table = {}
     for name, value in (item for layer in layers for item in layer.items()):
         if name.startswith("env_kwargs."):
             name, value = "env_kwargs", {name.removeprefix("env_kwargs."): value}
@@ -187,24 +190,27 @@ def _merged(layers: list[dict[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _with_configs(layers: list[dict[str, Any]], folder: Path) -> list[dict[str, Any]]:
-    """A table may start from a config file, such as tuning's. Its budget and its env give way to the study's own."""
-    terms, weak, strong = {*settings_of(RunSettings), *settings_of(EnvSettings)}, [], []
+def _with_configs(layers: list[Table], folder: Path) -> list[Table]:
+    """The layers, and the config files that they name, such as tuning's, from the weakest to the strongest.
+
+    A file's run and env settings give way to the study's own, so that the variants are compared on equal terms.
+    """
+    conditions, weak, strong = {*settings_of(RunSettings), *settings_of(EnvSettings)}, [], []
     for layer in layers:
         stored = read_config(folder / Path(str(layer["config"])).expanduser()) if "config" in layer else {}
-        weak.append({name: value for name, value in stored.items() if name in terms})
-        strong.append({name: value for name, value in stored.items() if name not in terms})
+        weak.append({name: value for name, value in stored.items() if name in conditions})
+        strong.append({name: value for name, value in stored.items() if name not in conditions})
         strong.append({name: value for name, value in layer.items() if name != "config"})
     return weak + strong
 
 
-def _table(value: Any, name: str) -> dict[str, Any]:
+def _table(value: object, name: str) -> Table:
     if not isinstance(value, dict):
         raise SettingError(f"{name} must be a table, written [{name}] with name = value lines under it.")
     return value
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, list | tuple):
         return ",".join(map(_shown, value))
     if isinstance(value, bool):

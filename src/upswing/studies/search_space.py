@@ -1,12 +1,12 @@
-"""What a search may vary, between Optuna's parameters and our settings."""
+"""The settings that a search may vary, and the mapping between their values and Optuna's parameters."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from optuna import distributions
 
 from upswing.core.errors import SettingError, nearest
+from upswing.core.types import PathLike, Table
 from upswing.settings.literals import refuse_grouped
 from upswing.settings.schedule import Schedule
 from upswing.storage.config_file import read_toml, tidy_settings
@@ -17,12 +17,15 @@ _RANGE_KEYS = ("low", "high", "log", "anneal")
 
 @dataclass(frozen=True)
 class Dimension:
+    """The values that one setting may take. With `choices`, Optuna's parameter is an index into them."""
+
     distribution: distributions.BaseDistribution
-    choices: list[Any] | None = None
+    choices: list[object] | None = None
     anneal: bool = False
 
     @classmethod
-    def parse(cls, name: str, spec: Any, whole: bool) -> "Dimension":
+    def parse(cls, name: str, spec: object, whole: bool) -> "Dimension":
+        """Read a list of values or a range. A range is of integers if `whole`."""
         if isinstance(spec, list | tuple) and spec:
             # The sampler can tell that neighbours are alike only if it is given their order.
             if all(map(_is_number, spec)):
@@ -40,18 +43,19 @@ class Dimension:
         try:
             for end in ("low", "high") if whole else ():
                 refuse_grouped(spec[end])
-            kind: Any = distributions.IntDistribution if whole else distributions.FloatDistribution
+            kind = distributions.IntDistribution if whole else distributions.FloatDistribution
             return cls(kind(spec["low"], spec["high"], log=bool(spec.get("log"))), anneal=bool(spec.get("anneal")))
         except ValueError as error:
             raise SettingError(f"The range of {name} is not valid: {error}") from error
 
-    def value(self, parameter: Any) -> Any:
+    def value(self, parameter: float) -> object:
+        """The setting's value for a parameter. With `anneal` it is a schedule that falls from there to 0."""
         if self.choices is not None:
-            return self.choices[parameter]
+            return self.choices[int(parameter)]
         rounded = parameter if isinstance(parameter, int) else float(f"{parameter:.4g}")
         return f"linear:{rounded}:0" if self.anneal else rounded
 
-    def parameter(self, value: Any) -> Any:
+    def parameter(self, value: object) -> float | None:
         """The parameter that stands for a setting's value, or None if it lies outside."""
         if self.choices is not None:
             value = list(value) if isinstance(value, tuple) else value
@@ -60,28 +64,31 @@ class Dimension:
         return type(low)(value) if isinstance(value, int | float) and low <= value <= high else None
 
     @property
-    def extremes(self) -> list[Any]:
+    def extremes(self) -> list[float]:
         """The parameters to check, so that no trial can be refused."""
-        bounded: Any = self.distribution
-        return [bounded.low, bounded.high] if self.choices is None else list(range(len(self.choices)))
+        if self.choices is not None:
+            return list(range(len(self.choices)))
+        assert isinstance(self.distribution, distributions.IntDistribution | distributions.FloatDistribution)
+        return [self.distribution.low, self.distribution.high]
 
 
-def read_space(source: Any, config: Config) -> dict[str, Any]:
-    """The table in a file, or the table itself."""
-    path = None if isinstance(source, dict) else Path(source).expanduser()
-    space = tidy_settings(read_toml(path) if path else source, Path(), "The search space")
+def read_space(source: PathLike | Table, config: Config) -> Table:
+    """The search space in a file or a table, once it is known to vary nothing that is fixed."""
+    source = source if isinstance(source, dict) else Path(source).expanduser()
+    space = tidy_settings(source if isinstance(source, dict) else read_toml(source), Path(), "The search space")
     for name in space.keys() & {"env", "algo", "seed", "steps", *config.given}:
         raise SettingError(f"{name} is fixed for the whole search, so it cannot be in the search space.")
     if not space:
-        cause = f"{path} names no setting." if path else "Fix fewer settings, or give a search space."
+        cause = f"{source} names no setting." if isinstance(source, Path) else ""
+        cause = cause or "Fix fewer settings, or give a search space."
         raise SettingError(f"There is nothing left to tune. {cause}")
     return space
 
 
-def dimensions(space: dict[str, Any], config: Config) -> dict[str, Dimension]:
+def dimensions(space: Table, config: Config) -> dict[str, Dimension]:
     defaults = config.values()
     return {name: Dimension.parse(name, spec, type(defaults.get(name)) is int) for name, spec in space.items()}
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool | Schedule)

@@ -1,17 +1,18 @@
-"""`study`: run the cells that a folder still lacks, and report on all of them."""
+"""`study`: train the runs that a study's folder still lacks, and report on all of them."""
 
+import dataclasses
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
 from upswing.analysis.report import Report, report
 from upswing.core.errors import StorageError
+from upswing.core.types import PathLike, Table
+from upswing.jobs.runner import Scheduler, open_executor, open_runner
 from upswing.settings.presets import preset_for
 from upswing.storage import run_folder
 from upswing.storage.run_folder import INDEX
-from upswing.storage.study_folder import SUMMARY_TABLE, Group, Index, refuse_foreign, slug, unused
-from upswing.studies.batch import open_batch
+from upswing.storage.study_folder import FIGURES, SUMMARY_TABLE, StudyEntry, StudyIndex, refuse_foreign, slug, unused
 from upswing.studies.damage import is_readable, set_damage_aside
 from upswing.studies.definition import Study, read_study
 
@@ -19,11 +20,11 @@ _log = logging.getLogger("upswing")
 
 
 def study(
-    definition: str | os.PathLike[str] | dict[str, Any],
-    out: str | os.PathLike[str],
+    definition: PathLike | Table,
+    out: PathLike,
     *,
     workers: int | None = None,
-    scheduler: Any = None,
+    scheduler: Scheduler = None,
     progress: bool = True,
     **overrides: Any,
 ) -> Report:
@@ -35,45 +36,46 @@ def study(
     return run_study(read_study(definition, overrides), Path(out).expanduser(), workers, scheduler, progress)
 
 
-def run_study(wanted: Study, root: Path, workers: Any, scheduler: Any, progress: bool) -> Report:
+def run_study(wanted: Study, root: Path, workers: int | None, scheduler: Scheduler, progress: bool) -> Report:
+    """Bring the folder `root` up to date with a study, and report on it."""
     refuse_foreign(root, INDEX, (SUMMARY_TABLE, run_folder.REPORT))
     _warn_of_uneven_presets(wanted)
-    _warn_of_twins(wanted)
+    _warn_of_identical_variants(wanted)
     with run_folder.locked(root):
-        index = _updated_index(wanted, Index.read(root).groups if (root / INDEX).exists() else [], root)
-        cells = [
-            (group.run(root, seed), wanted.recipes[group.env, group.variant], seed)
-            for group in index.groups
-            for seed in group.seeds
-            if not (group.altered(root, seed) and is_readable(group.run(root, seed) / run_folder.CONFIG))
+        index = _updated_index(wanted, StudyIndex.read(root).entries if (root / INDEX).exists() else [], root)
+        runs = [
+            (entry.run(root, seed), wanted.recipes[entry.env, entry.variant], seed)
+            for entry in index.entries
+            for seed in entry.seeds
+            if not (entry.altered(root, seed) and is_readable(entry.run(root, seed) / run_folder.CONFIG))
         ]
-        for folder, _, _ in cells:
+        for folder, _, _ in runs:
             set_damage_aside(folder)
-        missing = [cell for cell in cells if not _has_ended(cell[0])]
-        title = f"{len(missing)} {'more ' * (len(missing) < len(cells))}run{'s' * (len(missing) != 1)}"
+        missing = [run for run in runs if not _has_ended(run[0])]
+        title = f"{len(missing)} {'more ' * (len(missing) < len(runs))}run{'s' * (len(missing) != 1)}"
         steps = sum(recipe.config.run.steps for _, recipe, _ in missing)
-        with open_batch(title, steps, workers, scheduler, progress) as batch:
+        with open_runner(open_executor(workers, scheduler), title, steps, progress) as runner:
             index.write(root)
-            for cell in missing:
-                batch.start(*cell)
-            while batch.budgets:
-                batch.collect()
+            for folder, recipe, seed in missing:
+                runner.start(recipe.prepare_job(folder, seed), recipe.config.run.steps)
+            while runner.pending:
+                runner.collect()
         return report(root)
 
 
-def _updated_index(wanted: Study, earlier: list[Group], root: Path) -> Index:
-    """A group keeps its folder only while nothing that decides its results has changed."""
-    env_folders = {group.env: group.folder.partition("/")[0] for group in earlier}
-    taken = {name.lower() for group in earlier for name in (group.folder, env_folders[group.env])}
+def _updated_index(wanted: Study, earlier: list[StudyEntry], root: Path) -> StudyIndex:
+    """The index for the study as it now is. An entry keeps its folder only while its recipe is unchanged."""
+    env_folders = {entry.env: entry.folder.partition("/")[0] for entry in earlier}
+    taken = {name.lower() for entry in earlier for name in (entry.folder, env_folders[entry.env])}
     taken |= {path.relative_to(root).as_posix().lower() for path in root.glob("*/*")}
-    taken |= {INDEX, SUMMARY_TABLE, run_folder.REPORT, "figures"}
-    namesakes: dict[tuple[str, str], list[Group]] = {}
-    for group in earlier:
-        namesakes.setdefault((group.env, group.variant), []).append(group)
-    groups = []
+    taken |= {INDEX, SUMMARY_TABLE, run_folder.REPORT, FIGURES}
+    by_name: dict[tuple[str, str], list[StudyEntry]] = {}
+    for entry in earlier:
+        by_name.setdefault((entry.env, entry.variant), []).append(entry)
+    entries = []
     for (env, variant), recipe in wanted.recipes.items():
-        candidates = namesakes.get((env, variant), [])
-        kept = next((group for group in candidates if not recipe.differences(group.identity)), None)
+        candidates = by_name.get((env, variant), [])
+        kept = next((entry for entry in candidates if not recipe.differences(entry.identity)), None)
         if env not in env_folders:
             env_folders[env] = unused(slug(env), taken)
         folder = kept.folder if kept else unused(f"{env_folders[env]}/{slug(variant)}", taken)
@@ -82,10 +84,10 @@ def _updated_index(wanted: Study, earlier: list[Group], root: Path) -> Index:
                 f"{variant} on {env} has changed ({', '.join(recipe.differences(candidates[0].identity))}), so it "
                 f"starts afresh in {root / folder}. Its old runs stay in {root / candidates[0].folder}, unreported."
             )
-        groups.append(Group(env, variant, folder, recipe.identity, wanted.seeds))
-    current = {group.folder for group in groups}
-    retired = [Group(g.env, g.variant, g.folder, g.identity) for g in earlier if g.folder not in current]
-    return Index(wanted.title, wanted.analysis, groups + retired)
+        entries.append(StudyEntry(env, variant, folder, recipe.identity, wanted.seeds))
+    current = {entry.folder for entry in entries}
+    retired = [dataclasses.replace(entry, seeds=[]) for entry in earlier if entry.folder not in current]
+    return StudyIndex(wanted.title, wanted.analysis, entries + retired)
 
 
 def _has_ended(folder: Path) -> bool:
@@ -106,11 +108,11 @@ def _warn_of_uneven_presets(wanted: Study) -> None:
             _log.warning(f"On {env}, only {names} start from a tuned preset. For equal terms, set preset = false.")
 
 
-def _warn_of_twins(wanted: Study) -> None:
+def _warn_of_identical_variants(wanted: Study) -> None:
     identities: dict[str, str] = {}
     for (_, variant), recipe in wanted.recipes.items():
         identities[variant] = identities.get(variant, "") + repr(recipe.identity)
     first: dict[str, str] = {}
     for variant, identity in identities.items():
-        if (twin := first.setdefault(identity, variant)) != variant:
-            _log.warning(f"The variants {twin} and {variant} have the same settings. A variant's name sets nothing.")
+        if (other := first.setdefault(identity, variant)) != variant:
+            _log.warning(f"The variants {other} and {variant} have the same settings. A variant's name sets nothing.")

@@ -4,8 +4,7 @@ import dataclasses
 import json
 import logging
 import math
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,17 +16,20 @@ from upswing.analysis.report import Report
 from upswing.analysis.summary import Row
 from upswing.core import references
 from upswing.core.errors import SettingError, UpswingError, import_extra
+from upswing.core.types import EnvLike, PathLike, Table
+from upswing.jobs.files import data_files
+from upswing.jobs.runner import Runner, Scheduler, open_executor, open_runner
+from upswing.jobs.seeds import SEED_COUNT
 from upswing.settings.analysis import AnalysisSettings
 from upswing.storage import run_folder
 from upswing.storage.config_file import read_config, write_config
 from upswing.storage.files import write_atomically
 from upswing.storage.run_folder import TUNING
 from upswing.storage.study_folder import read_json, refuse_foreign, write_json
-from upswing.studies.batch import Batch, open_batch
 from upswing.studies.damage import set_damage_aside
 from upswing.studies.default_space import default_space
-from upswing.studies.definition import SEED_COUNT, Study
-from upswing.studies.recipe import Recipe, listed_files
+from upswing.studies.definition import Study
+from upswing.studies.recipe import Recipe
 from upswing.studies.study import run_study
 from upswing.training.config import resolve_config
 from upswing.training.train import given_settings
@@ -37,15 +39,17 @@ if TYPE_CHECKING:
     from upswing.studies.search_space import Dimension
 
 BEST, TRIALS_TABLE = "best.toml", "trials.csv"
-_LEAN = {"report": False, "tensorboard": False}
+_NO_EXTRA_FILES = {"report": False, "tensorboard": False}
 _FAILURES_BEFORE_GIVING_UP = 3
 _log = logging.getLogger("upswing")
-RecipeFor = Callable[[dict[str, Any]], Recipe]
+RecipeFor = Callable[[Table], Recipe]
 
 
 @dataclass(frozen=True)
 class Tuning:
-    settings: dict[str, Any]
+    """What `tune` found."""
+
+    settings: Table
     """The winner's values of the settings that were searched."""
     config: Path
     """A file that `train` takes."""
@@ -56,19 +60,19 @@ class Tuning:
 
 
 def tune(
-    env: Any = None,
-    algo: Any = None,
+    env: EnvLike = None,
+    algo: str | type | None = None,
     steps: int | float | None = None,
     *,
-    out: str | os.PathLike[str],
+    out: PathLike,
     trials: int = 30,
     seeds: int = 3,
     fresh_seeds: int = 10,
-    space: str | os.PathLike[str] | dict[str, Any] | None = None,
-    config: str | os.PathLike[str] | None = None,
-    files: list[str] | None = None,
+    space: PathLike | Table | None = None,
+    config: PathLike | None = None,
+    files: Sequence[PathLike] | None = None,
     workers: int | None = None,
-    scheduler: Any = None,
+    scheduler: Scheduler = None,
     progress: bool = True,
     **settings: Any,
 ) -> Tuning:
@@ -79,13 +83,12 @@ def tune(
 
     counts = {"trials": trials, "seeds": seeds, "fresh_seeds": fresh_seeds}
     trials, seeds, fresh_seeds = (dataclasses.replace(SEED_COUNT, name=n).parse(v) for n, v in counts.items())
-    fixed = (read_config(Path(config).expanduser()) if config else {}) | given_settings(
-        settings, env=env, algo=algo, steps=steps
-    )
-    listed, root = listed_files(files or [], Path()), Path(out).expanduser()
+    fixed = read_config(Path(config).expanduser()) if config else {}
+    fixed |= given_settings(settings, env=env, algo=algo, steps=steps)
+    data, root = data_files(files or [], Path()), Path(out).expanduser()
 
-    def recipe_for(chosen: dict[str, Any]) -> Recipe:
-        return Recipe.checked(resolve_config(fixed | chosen), listed)
+    def recipe_for(chosen: Table) -> Recipe:
+        return Recipe.checked(resolve_config(fixed | chosen), data)
 
     base = recipe_for({})
     if not base.config.run.score_episodes:
@@ -110,8 +113,9 @@ def tune(
 
         left = sum(seeds - len(t.scores) for t in search.trials if t.state == "running")
         left += seeds * max(trials - len(search.trials), 0)
-        with open_batch(f"{trials} trials", left * base.config.run.steps, workers, scheduler, progress) as batch:
-            _search(search, trials, root, recipe_for, batch, save)
+        executor = open_executor(workers, scheduler)
+        with open_runner(executor, f"{trials} trials", left * base.config.run.steps, progress) as runner:
+            _search(search, trials, root, recipe_for, runner, save)
         write_atomically(root / TRIALS_TABLE, as_csv(_trial_rows(search, root)))
         if (winner := search.winner()) is None:
             raise UpswingError(f"No trial was completed. Their errors are in {root / 'trials'}.")
@@ -130,13 +134,14 @@ def tune(
         return Tuning(best, root / BEST, report, left_out)
 
 
-def _usable_default_space(base: Recipe, recipe_for: RecipeFor) -> tuple[dict[str, Any], dict[str, str]]:
+def _usable_default_space(base: Recipe, recipe_for: RecipeFor) -> tuple[Table, dict[str, str]]:
+    """The default space without the settings whose range this run would refuse, and why each is left out."""
     from upswing.studies.search_space import dimensions
 
     space, left_out = default_space(base.config)
-    for name, axis in dimensions(space, base.config).items():
+    for name, dimension in dimensions(space, base.config).items():
         try:
-            _check_extremes({name: axis}, recipe_for)
+            _check_extremes({name: dimension}, recipe_for)
         except SettingError as error:
             left_out[name] = str(error).rstrip(".")
             del space[name]
@@ -147,9 +152,10 @@ def _usable_default_space(base: Recipe, recipe_for: RecipeFor) -> tuple[dict[str
 
 
 def _check_extremes(space: dict[str, "Dimension"], recipe_for: RecipeFor) -> None:
-    for name, axis in space.items():
-        for parameter in axis.extremes:
-            recipe_for({name: axis.value(parameter)})
+    """Raise now if a setting would refuse an end of its range, or one of its choices."""
+    for name, dimension in space.items():
+        for parameter in dimension.extremes:
+            recipe_for({name: dimension.value(parameter)})
 
 
 def _trial_folder(root: Path, number: int, seed: int) -> Path:
@@ -157,8 +163,9 @@ def _trial_folder(root: Path, number: int, seed: int) -> Path:
 
 
 def _search(
-    search: "Search", total: int, root: Path, recipe_for: RecipeFor, batch: Batch, save: Callable[[], None]
+    search: "Search", total: int, root: Path, recipe_for: RecipeFor, runner: Runner, save: Callable[[], None]
 ) -> None:
+    """Run trials until there are `total` and all have ended. A trial's seeds run one after another."""
     base, under_way = recipe_for({}).config, {}
 
     def start_next_seed(number: int) -> None:
@@ -167,25 +174,25 @@ def _search(
         folder = _trial_folder(root, number, seed)
         under_way[folder] = number
         try:
-            recipe = recipe_for(search.settings(trial) | _LEAN)
+            recipe = recipe_for(search.settings(trial) | _NO_EXTRA_FILES)
         except SettingError as error:
             # Values that are each allowed may not be allowed together.
-            batch.refuse(folder, base.run.steps, str(error))
+            runner.refuse(folder, base.run.steps, str(error))
         else:
             set_damage_aside(folder)
-            batch.start(folder, recipe, seed)
+            runner.start(recipe.prepare_job(folder, seed), recipe.config.run.steps)
 
     for number, trial in enumerate(search.trials):
         if trial.state == "running":
             start_next_seed(number)
     while under_way or len(search.trials) < total:
-        while len(search.trials) < total and len(under_way) < batch.executor.slots:
+        while len(search.trials) < total and len(under_way) < runner.executor.slots:
             search.propose(base.values())
             # A search that gave up may have left a failed run here, with other settings.
             run_folder.clear(_trial_folder(root, len(search.trials) - 1, search.seed))
             save()
             start_next_seed(len(search.trials) - 1)
-        result = batch.collect()
+        result = runner.collect()
         trial = search.trials[number := under_way.pop(result.folder)]
         search.record(trial, result.score)
         failed = sum(other.state == "failed" for other in search.trials)
@@ -197,10 +204,11 @@ def _search(
         if trial.state == "running":
             start_next_seed(number)
         else:
-            batch.count((search.seeds_per_trial - len(trial.scores) - bool(result.error)) * base.run.steps)
+            runner.count((search.seeds_per_trial - len(trial.scores) - bool(result.error)) * base.run.steps)
 
 
-def _earlier_trials(root: Path, base: Recipe, terms: dict[str, Any]) -> list[dict[str, Any]]:
+def _earlier_trials(root: Path, base: Recipe, terms: Table) -> list[Table]:
+    """The stored trials, provided that they were run with the same recipe, space and seeds."""
     if not (root / TUNING).exists():
         return []
     stored = read_json(root / TUNING)
@@ -213,7 +221,7 @@ def _earlier_trials(root: Path, base: Recipe, terms: dict[str, Any]) -> list[dic
     return stored["trials"]
 
 
-def _trial_rows(search: "Search", root: Path) -> list[dict[str, Any]]:
+def _trial_rows(search: "Search", root: Path) -> list[Table]:
     rows = []
     for number, trial in enumerate(search.trials):
         seeds = range(search.seed, search.seed + len(trial.scores))
