@@ -153,11 +153,10 @@ def assert_solves_match(policy, action_space=BOX):
 
 def traced(function):
     """Jit `function(algorithm, ...)` with the algorithm's floats traced, as they are in training."""
-    jitted = jax.jit(lambda blank, values, *rest: function(blank.with_values(values), *rest), static_argnums=0)
+    jitted = jax.jit(function)
 
     def call(algorithm, *rest):
-        values = algorithm.coefficients(0)
-        return jax.device_get(jitted(algorithm.with_values(dict.fromkeys(values, 0.0)), values, *rest))
+        return jax.device_get(jitted(algorithm.at(0), *rest))
 
     return call
 

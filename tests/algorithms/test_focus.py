@@ -6,10 +6,12 @@ import pytest
 from numpy.testing import assert_allclose
 from probes import BOX, OBSERVATIONS, flatten, make_agent
 
+from upswing.extend import PPO
+from upswing.learning.stages.focus import focus, reward_unit, unfocus
+from upswing.learning.stages.normaliser import keep_mean_output
 from upswing.maths.returns import RewardScaler
 from upswing.networks.critics import CriticDesign
 from upswing.networks.encoder import Encoder
-from upswing.networks.focus import carry_over, focus, reward_unit, unfocus
 
 ONES, VALID = np.ones(50, np.float32), np.ones((50, 1), bool)
 
@@ -51,7 +53,7 @@ def test_the_unit_of_reward_follows_the_last_rollout(size, expected):
     scaler, yes, observe = RewardScaler.empty(1), np.ones((2, 1), bool), jax.jit(RewardScaler.observe)
     for reward in (10, size):
         scaler, local = observe(scaler, np.float32([[reward], [-reward]]), yes, yes, 0.9)
-    assert_allclose(reward_unit(local, scaler.scale), expected, rtol=1e-5)
+    assert_allclose(reward_unit(PPO(), local, scaler.scale), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("shared_trunk", [False, True])
@@ -59,6 +61,6 @@ def test_a_moving_normaliser_leaves_the_set_point_where_it_was(shared_trunk):
     agent, steady = fitted_agent(CriticDesign(True, 2, shared_trunk)), observations(8, 1)
     moved = jax.jit(Encoder.observe)(agent.policy.encoder, steady, VALID)
     expected = np.array(outputs(agent, observations(8, 0)))
-    carried = jax.jit(carry_over)(agent, moved, steady, ONES)
+    carried = jax.jit(keep_mean_output)(agent, moved, steady, ONES)
     assert_allclose(outputs(carried, observations(8, 0)), expected, atol=1e-5)
     assert np.abs(np.array(outputs(agent.with_encoders(moved, None), observations(8, 0))) - expected).max() > 0.01

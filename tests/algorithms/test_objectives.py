@@ -23,8 +23,8 @@ from probes import (
 )
 from scipy import integrate, special, stats
 
-from upswing.algorithms.batch import make_batch
-from upswing.algorithms.descent import minibatches
+from upswing.algorithms.parts.batch import make_batch
+from upswing.algorithms.parts.phase import minibatches
 from upswing.algorithms.penalty_ppo import PenaltyPPO
 from upswing.algorithms.ppo import PPO
 from upswing.algorithms.vpg import VPG
@@ -244,15 +244,15 @@ def test_ppos_loss_with_an_entropy_bonus(v, surrogate):
 def test_vpgs_gradient_is_the_score_function_estimate(v):
     actor, advantage = v.old.policy.actor, standardised(v.returns - forward(v.old.critic, v.states)[:, 0])
     scores = derivative(lambda actor: log_prob(actor, v.states, v.actions), actor)
-    gradient = jax.jit(jax.grad(VPG(**SHARED).actor_loss))(v.old, v.batch)
+    gradient = jax.jit(jax.grad(VPG(**SHARED).loss, has_aux=True))(v.old, v.batch)[0]
     assert_allclose(flatten(gradient.policy.actor), -advantage @ scores / len(advantage), atol=1e-5)
 
 
 def test_uneven_minibatches_hold_each_sample_once(v):
     split = jax.device_get(jax.jit(lambda batch: minibatches(batch, 15, jax.random.key(0)))(v.batch))
-    assert split.share.shape == (3, 11)
-    real = split.share > 0
-    assert_allclose(split.share, real / real.sum(axis=1, keepdims=True))
+    assert split.weight.shape == (3, 11)
+    real = split.weight > 0
+    assert_allclose(split.weight, real / real.sum(axis=1, keepdims=True))
     order, expected = np.argsort(split.target[real]), np.argsort(v.returns)
     assert_array_equal(split.target[real][order], v.returns[expected])
     assert_array_equal(split.action[0][real][order], v.actions[expected])

@@ -26,7 +26,7 @@ from upswing.core.programs import persistent_cache
 from upswing.envs.spec import AgentSpec
 from upswing.learning.learner import Learner
 from upswing.learning.state import LearnerState
-from upswing.maths.returns import RewardScaler
+from upswing.settings.run import NetworkSettings
 from upswing.training.config import resolve_config
 
 every_algorithm = pytest.mark.parametrize("algo", OWN)
@@ -141,17 +141,17 @@ def test_filler_rows_enter_no_loss_or_statistic(algo):
 
     spoiled = jax.tree.map(lambda array: array if array.dtype == bool else spoil(array), rollout)
 
-    def learned(state, metrics):
-        """A replay buffer holds filler as it came, so the algorithm's own state is left out."""
-        return flatten((state.agent, state.rewards, metrics))
+    def learned(result):
+        """A replay buffer holds padding as it came, so the algorithm's own state is left out."""
+        return flatten((result.state.agent, result.state.stages, result.metrics, result.worst_values))
 
     with persistent_cache():
         layouts = AgentSpec(OBSERVATIONS, agent.policy.action_layout, OBSERVATIONS)
-        first = LearnerState(agent, None, RewardScaler.empty(algorithm.num_envs), None)
+        first = LearnerState.create(algorithm, NetworkSettings(), layouts, np.zeros(2, np.uint32))._replace(agent=agent)
         learner = Learner(algorithm, layouts, first, Clock())
         start, key = learner.start(), np.zeros(2, np.uint32)
         clean, dirty, counted = (
-            learned(*learner.learn(start, one, 0.0, key))
+            learned(learner.learn(algorithm.at(0), start, one, key))
             for one in (rollout._replace(valid=valid), spoiled._replace(valid=valid), spoiled)
         )
     assert np.isfinite(clean).all()

@@ -26,10 +26,10 @@ from scipy import special, stats
 from small_runs import stop_at
 
 import upswing
-from upswing.algorithms.batch import Batch
-from upswing.algorithms.forecast import outcomes_of
-from upswing.algorithms.penalty_ppo_replay import PenaltyPPOReplay
-from upswing.algorithms.replay_buffer import ReplayBuffer
+from upswing.algorithms.parts.batch import Batch
+from upswing.algorithms.replay.algorithm import PenaltyPPOReplay
+from upswing.algorithms.replay.buffer import ReplayBuffer
+from upswing.algorithms.replay.forecast import outcomes_of
 from upswing.core.rollout import Rollout
 from upswing.core.spaces import Layout
 from upswing.maths.returns import RewardScaler
@@ -115,7 +115,7 @@ def test_the_surrogate_goes_over_every_choice_and_pays_the_critic_nothing(space)
     all_states, taken, returns = samples_of(rollout)
     states = all_states[:16]
     if space == BOX:
-        choices, weight = [choice[0][:16] for choice in batch.extra.choices], np.full((4, 16), 1 / 4)
+        choices, weight = [choice[0][:16] for choice in batch.extra["sampled_actions"]], np.full((4, 16), 1 / 4)
         assert_allclose(np.mean(choices, axis=0), forward(old.policy.actor, states), atol=1e-6)
     else:
         choices = [np.full((16, 1), action) for action in range(3)]
@@ -242,9 +242,9 @@ def test_values_shrink_as_the_reward_scale_grows_but_not_at_a_first_reward(first
 
 def test_half_a_batch_is_whole_runs_whose_real_rows_share_the_mean():
     inputs = Inputs(np.arange(6.0)[:, None], (), None, (), None, None, Sequences(np.arange(6) % 2 > 0, 2))
-    half = Batch(inputs, *[None] * 7, share=np.float32([1, 0, 1, 1, 1, 1]) / 5).first_half()
+    half = Batch(inputs, *[None] * 6, weight=np.float32([1, 0, 1, 1, 1, 1]) / 5, advantage=None).first_half()
     assert_array_equal(half.inputs.features[:, 0], [0, 1, 2, 3])
-    assert_allclose(half.share, [1 / 3, 0, 1 / 3, 1 / 3], rtol=1e-6)
+    assert_allclose(half.weight, [1 / 3, 0, 1 / 3, 1 / 3], rtol=1e-6)
 
 
 def test_its_own_network_defaults_give_way_to_the_users():

@@ -99,7 +99,7 @@ def test_only_a_shortfall_from_the_target_entropy_is_penalised(space):
 def test_a_part_that_thaws_takes_a_first_step_of_the_usual_size():
     @traced
     def freeze_then_step(algorithm, agent):
-        frozen, key = algorithm.with_values({"freeze_actor_above": 1e-9, "epochs": 200}), jax.random.key(0)
+        frozen, key = dataclasses.replace(algorithm, freeze_actor_above=1e-9, epochs=200), jax.random.key(0)
         agent, state, _ = frozen.update(agent, algorithm.init(agent, ROLLOUT), ROLLOUT, key)
         return algorithm.update(agent, state, ROLLOUT, key)[0]
 

@@ -19,7 +19,7 @@ from probes import (
 )
 from scipy import special, stats
 
-from upswing.algorithms.batch import make_batch
+from upswing.algorithms.parts.batch import make_batch
 from upswing.algorithms.trpo import TRPO
 from upswing.networks.critics import CriticDesign
 

@@ -14,7 +14,7 @@ HEALTHY = {
     "explained_variance": RAMP,
     "penalty_weight": np.ones(40),
 }
-SETTINGS = {"penalty_rule": "gradients", "max_penalty_weight": 8}
+SETTINGS = {"algo": "penalty-ppo", "penalty_rule": "gradients", "max_penalty_weight": 8}
 
 
 def test_a_healthy_run_has_no_finding():
@@ -43,15 +43,20 @@ def test_each_fault_gives_its_finding_and_no_other(name, values, words):
 
 def test_a_run_with_replay_is_told_of_its_own_setting():
     metrics = HEALTHY | {"kl": np.full(40, 0.3), "clip_fraction": np.full(40, 0.8)}
-    advice = [finding.partition(". ")[2] for finding in findings(metrics, {"update_ratio": 96})]
+    advice = [
+        finding.partition(". ")[2] for finding in findings(metrics, {"algo": "penalty-ppo-replay", "update_ratio": 96})
+    ]
     assert advice == ["Lower learning_rate or update_ratio."] * 2
-    assert findings(HEALTHY | {"clip_fraction": np.full(40, 0.6)}, {"update_ratio": 96}) == []
+    assert (
+        findings(HEALTHY | {"clip_fraction": np.full(40, 0.6)}, {"algo": "penalty-ppo-replay", "update_ratio": 96})
+        == []
+    )
 
 
 @pytest.mark.parametrize(("warm_up", "found"), [(0, ["hardly moved"]), (40_000, []), (90_000, ["left its warm-up"])])
 def test_a_policy_that_is_still_during_its_warm_up_is_no_fault(warm_up, found):
     metrics = HEALTHY | {"kl": np.where(HEALTHY["step"] < 40_000, 0, 0.01)}
-    said = findings(metrics, {"update_ratio": 96, "warm_up_steps": warm_up})
+    said = findings(metrics, {"algo": "penalty-ppo-replay", "update_ratio": 96, "warm_up_steps": warm_up})
     assert all(words in finding for words, finding in zip(found, said, strict=True))
 
 

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import upswing
-from upswing.algorithms.novelty import Novelty
 from upswing.core.rollout import Rollout
+from upswing.learning.stages.novelty import Novelty
 from upswing.networks.layers import Builder
 from upswing.settings.run import NetworkSettings
 

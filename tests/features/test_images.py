@@ -36,8 +36,8 @@ def picture_of(shape, frames=1):
     ],
 )
 def test_an_image_and_its_axes_are_found_from_the_space(shape, expected):
-    picture = picture_of(shape)
-    assert (picture and (picture.height, picture.width, picture.channels)) == expected
+    image = picture_of(shape)
+    assert (image and (image.height, image.width, image.channels)) == expected
 
 
 def test_channels_first_and_last_stack_into_the_same_image():
@@ -48,7 +48,7 @@ def test_channels_first_and_last_stack_into_the_same_image():
 
 
 def test_a_grid_is_read_by_a_convolution_and_a_normalised_layer():
-    (eye,) = policy_for(Box(0, 1, (6, 7, 2)), Discrete(2), conv_width=2).actor.eyes
+    (eye,) = policy_for(Box(0, 1, (6, 7, 2)), Discrete(2), conv_width=2).actor.conv_encoders
     image, (layer,) = np.random.default_rng(0).random((6, 7, 2), np.float32), eye.convolutions
     kernels = np.moveaxis(layer.weight.reshape(3, 3, 2, 2), 3, 0)
     maps = np.concatenate([signal.correlate(image, kernel, "valid") for kernel in kernels], axis=2)
@@ -58,7 +58,7 @@ def test_a_grid_is_read_by_a_convolution_and_a_normalised_layer():
 
 
 class Spot(Counter):
-    """A spot is on the left or on the right of a picture with its channels first, and the agent must say which."""
+    """A spot is on the left or on the right of a image with its channels first, and the agent must say which."""
 
     observation_space = Dict(camera=Box(0, 255, (2, 6, 6), np.uint8), count=Counter.observation_space)
     action_space = Discrete(2)

@@ -13,7 +13,7 @@ from probes import DISCRETE, OWN, SEPARATE, forward, make_agent, make_rollout, s
 from scipy import special, stats
 
 import upswing
-from upswing.algorithms.batch import diagnostics, make_batch
+from upswing.algorithms.parts.batch import diagnostics, make_batch
 from upswing.algorithms.penalty_ppo import PenaltyPPO
 from upswing.collect.host import HostCollector
 from upswing.core.clock import Clock

@@ -15,7 +15,7 @@ from small_runs import stop_at
 import upswing
 from upswing.extend import Algorithm, make_batch
 from upswing.networks.layers import Builder
-from upswing.networks.recurrent import GRU
+from upswing.networks.recurrent import create_cell, run_cell
 from upswing.settings.run import NetworkSettings
 
 CUE = QUIET | {"memory": "gru", "hidden_sizes": (16,), "rollout_steps": 32, "epochs": 4, "learning_rate": 5e-3}
@@ -23,12 +23,15 @@ CUE = QUIET | {"memory": "gru", "hidden_sizes": (16,), "rollout_steps": 32, "epo
 
 def test_the_gru_follows_its_equations():
     rng = np.random.default_rng(0)
-    gru, (x, state) = GRU.create(3, Builder(NetworkSettings(weight_init="uniform"), rng)), rng.normal(size=(2, 5, 3))
+    gru, (x, state) = (
+        create_cell(3, Builder(NetworkSettings(weight_init="uniform", memory="gru"), rng)),
+        rng.normal(size=(2, 5, 3)),
+    )
     driven = np.split(x @ gru.from_input.weight + gru.from_input.bias, 3, axis=1)
     recurrent = np.split(state @ gru.from_state.weight + gru.from_state.bias, 3, axis=1)
     keep, reset = expit(driven[0] + recurrent[0]), expit(driven[1] + recurrent[1])
     expected = keep * state + (1 - keep) * np.tanh(driven[2] + reset * recurrent[2])
-    assert_allclose(jax.jit(GRU.__call__)(gru, np.float32(x), np.float32(state)), expected, atol=1e-5)
+    assert_allclose(jax.jit(run_cell)(gru, np.float32(x), np.float32(state), None)[0], expected, atol=1e-5)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,13 +43,13 @@ class Replayer(Algorithm):
 
     def update(self, agent, state, rollout, key):
         batch = make_batch(self, agent, rollout, key)
-        blank = batch.inputs._replace(memory=0 * batch.inputs.memory, runs=None)
-        errors = [abs(batch.ratio(agent.distribution(one)) - 1) * (batch.share > 0) for one in (batch.inputs, blank)]
+        blank = batch.inputs._replace(memory=0 * batch.inputs.memory, sequences=None)
+        errors = [abs(batch.ratio(agent.distribution(one)) - 1) * (batch.weight > 0) for one in (batch.inputs, blank)]
         # As in a replay buffer: no old distribution, and a memory that an earlier policy left.
         stale = rollout._replace(distribution=None, observation=jax.tree.map(lambda x: x + 1, rollout.observation))
         stale = make_batch(self, agent, stale, key)
         error = jnp.maximum(errors[0], abs(stale.ratio(agent.distribution(stale.inputs)) - 1))
-        return agent, state, {"error": error.max(), "blank": errors[1].max(), "rows": (batch.share > 0).sum()}
+        return agent, state, {"error": error.max(), "blank": errors[1].max(), "rows": (batch.weight > 0).sum()}
 
 
 @pytest.mark.parametrize("env", [Counter, JaxCounter], ids=["host", "compiled"])

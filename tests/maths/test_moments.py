@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from upswing.maths.statistics import Moments, explained_variance, shares, standardise, weighted_mean
+from upswing.maths.statistics import Moments, explained_variance, mean_weights, standardise, weighted_mean
 
 ROWS = 50
 merge = jax.jit(Moments.merge)
@@ -47,9 +47,9 @@ def test_filler_rows_enter_no_moment():
 
 
 def test_batch_statistics_by_hand_with_a_filler_row():
-    values, weight = np.array([1.0, 3, 5, 7, 1e6]), shares(np.array([1.0, 1, 1, 1, 0]))
+    values, weight = np.array([1.0, 3, 5, 7, 1e6]), mean_weights(np.array([1.0, 1, 1, 1, 0]))
     assert jax.jit(weighted_mean)(values, weight) == 4
-    assert jax.jit(weighted_mean)(values, shares(0 * weight)) == 0
+    assert jax.jit(weighted_mean)(values, mean_weights(0 * weight)) == 0
     assert_allclose(np.asarray(jax.jit(standardise)(values, weight))[:4], np.array([-3, -1, 1, 3]) / 5**0.5, rtol=1e-6)
     assert_allclose(jax.jit(explained_variance)(np.array([2.0, 2, 6, 6, 0]), values, weight), 0.8, rtol=1e-6)
     assert np.isnan(jax.jit(explained_variance)(values, np.ones(5), weight))

@@ -1,1 +1,1 @@
-"""One short file per algorithm, and the minibatch loop that they share."""
+"""The algorithms, one file each, and the parts that they are built from."""

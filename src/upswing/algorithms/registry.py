@@ -1,16 +1,16 @@
 """Algorithms by name."""
 
 import inspect
-from typing import Any
 
-from upswing.algorithms.base import Algorithm
+from upswing.algorithms.algorithm import Algorithm
 from upswing.algorithms.penalty_ppo import PenaltyPPO
-from upswing.algorithms.penalty_ppo_replay import PenaltyPPOReplay
 from upswing.algorithms.ppo import PPO
+from upswing.algorithms.replay.algorithm import PenaltyPPOReplay
 from upswing.algorithms.trpo import TRPO
 from upswing.algorithms.vpg import VPG
 from upswing.core import references
 from upswing.core.errors import SettingError, nearest
+from upswing.settings.fields import Code
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "vpg": VPG,
@@ -21,7 +21,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 }
 
 
-def find_algorithm(algo: Any) -> type[Algorithm]:
+def find_algorithm(algo: Code) -> type[Algorithm]:
     """The class for a built-in name, a `file.py:Class`, or a class."""
     if isinstance(algo, str) and not references.is_reference(algo):
         if algo not in ALGORITHMS:

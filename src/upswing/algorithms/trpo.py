@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray, Scalar
+from jaxtyping import Array, PRNGKeyArray, PyTree, Scalar
 
-from upswing.algorithms.base import Algorithm, Metrics
-from upswing.algorithms.batch import Batch, critic_loss, diagnostics, make_batch, mean_kl
-from upswing.algorithms.descent import ACTOR, CRITIC, Vector, descend
+from upswing.algorithms.algorithm import Algorithm, Metrics
+from upswing.algorithms.parts.batch import Batch, make_batch
+from upswing.algorithms.parts.parameters import Parameters
+from upswing.algorithms.parts.phase import Phase
+from upswing.algorithms.parts.terms import diagnostics, mean_kl, with_critic_loss
 from upswing.core.rollout import Rollout
-from upswing.maths.adam import AdamState
+from upswing.maths.adam import Vector
 from upswing.maths.trust_region import backtrack, natural_step
 from upswing.networks.agent import Agent
 from upswing.settings.algorithms import TRPOSettings
@@ -18,19 +20,27 @@ from upswing.settings.algorithms import TRPOSettings
 
 @dataclass(frozen=True)
 class TRPO(TRPOSettings, Algorithm):
-    def init(self, agent: Agent, example: Rollout) -> AdamState:
-        return CRITIC.start(agent)
+    """An update is one natural-gradient step on `loss`, and then gradient descent for the critic."""
+
+    def prepare(self, agent: Agent, rollout: Rollout, key: PRNGKeyArray) -> Batch:
+        return make_batch(self, agent, rollout, key)
+
+    def loss(self, agent: Agent, batch: Batch) -> tuple[Scalar, Metrics]:
+        """−E[r·A], less the entropy bonus."""
+        new = agent.distribution(batch.inputs)
+        objective = batch.ratio(new) * batch.advantage
+        return -batch.mean(objective + self.entropy_weight * new.entropy()), {"policy_loss": -batch.mean(objective)}
 
     def policy_step(self, agent: Agent, batch: Batch) -> tuple[Agent, Scalar]:
         """The agent after its policy step, and the fraction of the full step that it took: 0 if rejected."""
-        start, rebuild = ACTOR.flatten(agent)
+        actor = Parameters(agent, ("actor",))
+        start = actor.vector
 
         def objective(vector: Vector) -> Scalar:
-            new = rebuild(vector).distribution(batch.inputs)
-            return batch.mean(batch.ratio(new) * batch.advantage + self.entropy_weight * new.entropy())
+            return -self.loss(actor.agent_with(vector), batch)[0]
 
         def kl(vector: Vector) -> Scalar:
-            return mean_kl(rebuild(vector), batch)
+            return mean_kl(actor.agent_with(vector), batch)
 
         before, gradient = jax.value_and_grad(objective)(start)
         # At the old policy, the KL's Hessian is the Fisher matrix.
@@ -42,20 +52,19 @@ class TRPO(TRPOSettings, Algorithm):
             return (kl(candidate) <= self.max_kl) & (objective(candidate) > before) & jnp.any(candidate != start)
 
         fraction = backtrack(acceptable, self.backtrack_ratio, self.backtrack_steps)
-        return rebuild(jnp.where(fraction > 0, start + fraction * step, start)), fraction
+        return actor.agent_with(jnp.where(fraction > 0, start + fraction * step, start)), fraction
 
-    def update(
-        self, agent: Agent, state: AdamState, rollout: Rollout, key: PRNGKeyArray
-    ) -> tuple[Agent, AdamState, Metrics]:
+    @property
+    def critic_phase(self) -> Phase:
+        return Phase(with_critic_loss(self.loss), trains=("critic", "auxiliary"))
+
+    def init(self, agent: Agent, example: Rollout) -> PyTree:
+        return self.critic_phase.init(self, agent)
+
+    def update(self, agent: Agent, state: PyTree, rollout: Rollout, key: PRNGKeyArray) -> tuple[Agent, PyTree, Metrics]:
         batch_key, critic_key = jax.random.split(key)
-        batch = make_batch(self, agent, rollout, batch_key)
+        batch = self.prepare(agent, rollout, batch_key)
         agent, fraction = self.policy_step(agent, batch)
-        agent, state, steps = descend(self, CRITIC, critic_loss, agent, state, batch, critic_key)
-        metrics = {
-            "policy_loss": -batch.mean(batch.ratio(agent.distribution(batch.inputs)) * batch.advantage),
-            "value_loss": critic_loss(agent, batch),
-            "step_fraction": fraction,
-            "step_rejected": fraction == 0,
-            "gradient_steps": steps,
-        }
-        return agent, state, {**metrics, **diagnostics(agent, batch)}
+        agent, state, steps = self.critic_phase.run(self, agent, state, batch, batch, critic_key)
+        own = {"step_fraction": fraction, "step_rejected": fraction == 0, "gradient_steps": steps}
+        return agent, state, {**self.critic_phase.loss(agent, batch)[1], **own, **diagnostics(agent, batch)}

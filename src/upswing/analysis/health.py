@@ -1,7 +1,7 @@
 """What looks unhealthy in one run's metrics. These are rules of thumb, each with what to try."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import fields
 
 import numpy as np
 
@@ -9,13 +9,15 @@ from upswing.analysis.formatting import number
 from upswing.analysis.records import SMOOTHED_EPISODES, trailing_mean
 from upswing.analysis.remarks import on_constant_inputs
 from upswing.analysis.returns import without_spikes
+from upswing.core.types import Table
+from upswing.settings.algorithms import BUILT_IN, AlgorithmSettings, PenaltySettings, built_in_behind
 
 Columns = dict[str, np.ndarray]
 _LEAST_UPDATES = 8
 _MANY_TERMINATIONS = 0.1
 
 
-def score_findings(metrics: Columns, summary: dict[str, Any]) -> list[str]:
+def score_findings(metrics: Columns, summary: Table) -> list[str]:
     """What a run's summary gives reason to doubt in its score."""
     found = [f"The run failed: {summary['error']}"] if summary.get("outcome") == "failed" else []
     found += summary.get("warnings", [])
@@ -35,7 +37,7 @@ def score_findings(metrics: Columns, summary: dict[str, Any]) -> list[str]:
     return [*found, *filter(None, [on_constant_inputs(summary.get("constant_inputs", []))])]
 
 
-def _ending_early_pays(metrics: Columns, summary: dict[str, Any]) -> bool:
+def _ending_early_pays(metrics: Columns, summary: Table) -> bool:
     if summary.get("terminated", 0) < _MANY_TERMINATIONS or np.median(summary["returns"]) >= 0:
         return False
     ended = metrics["episodes"] > 0
@@ -51,16 +53,18 @@ def _ending_early_pays(metrics: Columns, summary: dict[str, Any]) -> bool:
     return not (is_a_race or (len(successes) and np.median(successes) > summary["terminated"] / 2))
 
 
-def findings(metrics: Columns, settings: dict[str, Any], has_gap: bool = False) -> list[str]:
+def findings(metrics: Columns, settings: Table, has_gap: bool = False) -> list[str]:
     """A gap between the score and the training return is a better lead than a return that does not improve."""
     updates = len(metrics["step"])
     if updates < _LEAST_UPDATES:
         return [f"A run of under {_LEAST_UPDATES} updates is too short to judge. Raise steps, or lower rollout_steps."]
-    warm_up = np.searchsorted(metrics["step"], settings.get("warm_up_steps") or 0)
+    group = BUILT_IN.get(built_in_behind(settings) or "", AlgorithmSettings)
+    algorithm = group(**{field.name: settings[field.name] for field in fields(group) if field.name in settings})
+    warm_up = np.searchsorted(metrics["step"], algorithm.idle_steps)
     if updates - warm_up < _LEAST_UPDATES:
         return ["The run has hardly left its warm-up, in which the actor is still. Resume it, or lower warm_up_steps."]
     trained = {name: column[warm_up:] for name, column in metrics.items()}
-    return [*_returns(metrics, has_gap), *_updates(trained, settings)]
+    return [*_returns(metrics, has_gap), *_updates(trained, algorithm)]
 
 
 def _returns(metrics: Columns, has_gap: bool) -> Iterator[str]:
@@ -84,20 +88,17 @@ def _returns(metrics: Columns, has_gap: bool) -> Iterator[str]:
         )
 
 
-def _updates(metrics: Columns, settings: dict[str, Any]) -> Iterator[str]:
+def _updates(metrics: Columns, algorithm: AlgorithmSettings) -> Iterator[str]:
     def column(name: str) -> np.ndarray:
         return metrics.get(name, np.full(len(metrics["step"]), np.nan))
 
     half = len(metrics["step"]) // 2
-    replays = "update_ratio" in settings
-    slow_down = f"Lower learning_rate or {'update_ratio' if replays else 'epochs'}"
     if (share := np.mean(column("kl") > 0.1)) > 0.2:
-        yield f"The KL passed 0.1 in {share:.0%} of updates. {slow_down}{'' if replays else ', or set target_kl'}."
+        yield f"The KL passed 0.1 in {share:.0%} of updates. Lower {algorithm.remedies['large KL']}."
     if np.median(column("kl")[:half]) < 1e-5:
         yield "The policy hardly moved in the first half of the run (KL under 1e-5). Raise learning_rate."
-    # Replay's actor follows a smooth critic up to the clip, so half its samples are clipped in a healthy run.
-    if (clipped := np.median(column("clip_fraction"))) > (0.7 if replays else 0.4):
-        yield f"A typical update clipped {clipped:.0%} of its samples. {slow_down}."
+    if (clipped := np.median(column("clip_fraction"))) > algorithm.healthy_clip_fraction:
+        yield f"A typical update clipped {clipped:.0%} of its samples. Lower {algorithm.remedies['large updates']}."
     if np.quantile(column("explained_variance"), 0.8) < 0.1:
         yield (
             "The critic explained under 10% of the return's variance for most of the run. "
@@ -105,7 +106,7 @@ def _updates(metrics: Columns, settings: dict[str, Any]) -> Iterator[str]:
         )
     if (share := np.mean(column("step_rejected") > 0)) > 0.3:
         yield f"The line search rejected {share:.0%} of its steps. Raise cg_damping."
-    if settings.get("penalty_rule", "fixed") != "fixed":
-        at_ceiling = np.isclose(column("penalty_weight"), settings["max_penalty_weight"])
-        if at_ceiling.mean() > 0.5:
+    if isinstance(algorithm, PenaltySettings) and algorithm.penalty_rule != "fixed":
+        ceiling = metrics.get("max_penalty_weight", algorithm.max_penalty_weight)
+        if np.isclose(column("penalty_weight"), ceiling).mean() > 0.5:
             yield "λ sat at max_penalty_weight, so the critic's term has all but vanished. Check that rewards vary."

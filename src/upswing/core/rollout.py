@@ -1,35 +1,48 @@
-"""The one form in which experience passes from a collector to an algorithm."""
+"""The rollout: the one form in which experience passes from a collector to an algorithm."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from jaxtyping import Array, Float, PyTree, Scalar
 
 from upswing.core.spaces import Arrays
+from upswing.core.stored import stored
 
 
+@stored("observation", "action", "distribution", "reward", "terminated", "truncated", "final_observation", "valid",
+        "reward_scale", "bonus", "usual_reward")  # fmt: skip
 class Rollout(NamedTuple):
-    """Arrays whose first two axes are [time, lane]. A lane is one agent in one env."""
+    """Arrays whose first two axes are [time, lane]. A lane is one agent in one copy of the env.
+
+    A host collector gives NumPy arrays, which are JAX arrays by the time that an algorithm gets them.
+    """
 
     observation: Arrays
-    """Raw, as the env gave it, with any earlier frames, the action mask and the memory before the step.
+    """Not normalised, with any earlier frames, the action mask and the memory before the step.
 
     An algorithm gets it as float32, less any large offset."""
-    action: tuple[Any, ...]
+    action: tuple[Array, ...]
     """The raw sample of each part of the distribution, before squashing, rescaling and clipping."""
-    distribution: Any
-    """The distribution that the action was drawn from."""
-    reward: Any
-    terminated: Any
-    truncated: Any
+    distribution: PyTree
+    """The `Joint` distribution that the action was drawn from."""
+    reward: Array
+    terminated: Array
+    truncated: Array
     final_observation: Arrays
     """What the action led to. At an episode's end it is the last observation, not the next episode's first."""
-    valid: Any
-    """False on a filler row, which enters no loss, statistic or step count."""
-    reward_scale: Any = None
-    """What `reward` has been divided by, once an algorithm gets it."""
-    bonus: Any = None
-    """The novelty bonus, which never had the env's units. `reward` includes it, times `novelty_weight`."""
-    usual_reward: Any = None
-    """The largest size of reward that has recurred, in the env's units, once an algorithm gets it."""
+    valid: PyTree
+    """False on padding, such as the steps of an absent agent. Padding enters no loss, statistic or step count."""
+    reward_scale: Scalar | None = None
+    """What `reward` has been divided by. The stages set this and the fields below."""
+    bonus: Array | None = None
+    """The novelty bonus, which is not in the env's units. `reward` includes it, times `novelty_weight`."""
+    usual_reward: Scalar | None = None
+    """The largest size of reward that has recurred, in the env's units."""
 
     @property
-    def done(self) -> Any:
+    def done(self) -> Array:
         return self.terminated | self.truncated
+
+    @property
+    def valid_rows(self) -> Float[Array, " n"]:
+        """`valid` as one axis of ones and zeros."""
+        return self.valid.ravel().astype("float32")

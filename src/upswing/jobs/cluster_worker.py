@@ -22,7 +22,7 @@ from upswing.settings.run import PATH_SETTINGS
 from upswing.storage import run_folder
 from upswing.storage.config_file import read_toml, write_config
 from upswing.storage.files import write_atomically
-from upswing.storage.policy_file import rename_network
+from upswing.storage.policy_file import rename_code
 
 Files = dict[str, bytes]
 """Contents by file name. A run's are in the order of `run_folder.own_files`."""
@@ -101,8 +101,7 @@ def _restore_client_paths(folder: Path, names: list[str], mirror: str) -> None:
     for name in set(names) & {run_folder.CONFIG, run_folder.SUMMARY, run_folder.REPORT}:
         (folder / name).write_bytes((folder / name).read_bytes().replace(mirror.encode(), b""))
     for name in set(names) & set(run_folder.POLICIES):
-        if (network := read_toml(folder / run_folder.CONFIG).get("network", "")).startswith("/"):
-            rename_network(folder / name, network)
+        rename_code(folder / name, read_toml(folder / run_folder.CONFIG))
 
 
 @contextlib.contextmanager

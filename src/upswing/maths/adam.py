@@ -5,11 +5,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, ScalarLike
 
+from upswing.core.stored import stored
+
 Vector = Float[Array, " p"]
 
 _MEAN_DECAY, _SQUARE_DECAY = 0.9, 0.999
 
 
+@stored("mean", "square", "bias")
 class AdamState(NamedTuple):
     mean: Vector
     square: Vector
@@ -23,6 +26,12 @@ class AdamState(NamedTuple):
         return cls(jnp.zeros(size, jnp.float32), jnp.zeros(size, jnp.float32), bias)
 
 
+def clip_norm(gradient: Vector, max_norm: ScalarLike | None) -> Vector:
+    if max_norm is None:
+        return gradient
+    return gradient * (max_norm / jnp.maximum(jnp.sqrt(gradient @ gradient), max_norm))
+
+
 def adam_step(
     parameters: Vector,
     gradient: Vector,
@@ -32,8 +41,7 @@ def adam_step(
     max_norm: ScalarLike | None,
 ) -> tuple[Vector, AdamState]:
     """θ − α·m̂ / (√v̂ + ε), arranged so that each parameter costs one root and one division."""
-    if max_norm is not None:
-        gradient *= max_norm / jnp.maximum(jnp.sqrt(gradient @ gradient), max_norm)
+    gradient = clip_norm(gradient, max_norm)
     mean = _MEAN_DECAY * state.mean + (1 - _MEAN_DECAY) * gradient
     square = _SQUARE_DECAY * state.square + (1 - _SQUARE_DECAY) * gradient * gradient
     bias = (state.bias.T * jnp.float32([_MEAN_DECAY, _SQUARE_DECAY])).T

@@ -13,12 +13,15 @@ import numpy as np
 from jax.scipy.special import betaln, digamma
 from jaxtyping import Array, Float, Int, ScalarLike
 
+from upswing.core.stored import stored
+
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 # A finite stand-in for −∞ keeps 0·log 0, and every gradient, at 0.
 _EXCLUDED = -1e9
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(32)
 
 
+@stored("mean", "log_std")
 class Gaussian(eqx.Module):
     """Independent normals. The dimensions marked `squashed` pass through tanh on their way to the env.
 
@@ -75,6 +78,7 @@ def _log_beta_tangent(point: tuple[Array, Array], direction: tuple[Array, Array]
     return _log_beta(a, b), (digamma(a) - total) * da + (digamma(b) - total) * db
 
 
+@stored("alpha", "beta")
 class Beta(eqx.Module):
     """Independent Beta distributions on (0, 1). Its noise is the data of one key per sample."""
 
@@ -111,13 +115,14 @@ class Beta(eqx.Module):
         return _log_beta(other.alpha, other.beta) - kernel
 
 
+@stored("log_probs")
 class Categorical(eqx.Module):
     """k independent choices among up to n options. Its noise is Gumbel."""
 
     log_probs: Float[Array, "*batch k n"]
 
     @classmethod
-    def from_logits(cls, logits: Array, allowed: Any = None) -> "Categorical":
+    def from_logits(cls, logits: Array, allowed: np.ndarray | Array | None = None) -> "Categorical":
         return cls(jax.nn.log_softmax(logits if allowed is None else jnp.where(allowed, logits, _EXCLUDED)))
 
     def sample(self, noise: Array) -> Int[Array, "*batch k"]:
@@ -144,6 +149,7 @@ class Categorical(eqx.Module):
 RawAction = tuple[Array, ...]
 
 
+@stored("parts")
 class Joint(NamedTuple):
     """The product of independent parts: a continuous one, a discrete one, or both."""
 

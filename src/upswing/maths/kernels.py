@@ -59,22 +59,25 @@ def _affine(
     return sum((x[:, i : i + 1] * weight[i : i + 1] for i in range(len(weight))), bias)
 
 
-def _affine_gradient(saved: tuple[Array, Array], upstream: Array) -> tuple[Array, Array, Array]:
-    (x, weight), ones = saved, jnp.ones(len(upstream), upstream.dtype)
+def _affine_tangent(point: tuple[Array, ...], direction: tuple[Array, ...]) -> tuple[Array, Array]:
+    """dx·W + x·dW + db, written so that its transpose, which is the gradient, uses XLA's fast matrix kernel.
 
-    # The fast kernel takes no transposed left side, and without the barrier XLA would fold the transpose back in.
-    def product(left: Array, right: Array) -> Array:
-        return jax.lax.optimization_barrier(left) @ right
-
+    That kernel takes no transposed left side, and without the barriers XLA would fold each transpose back in.
+    """
+    (x, weight, _), (dx, d_weight, d_bias), barrier = point, direction, jax.lax.optimization_barrier
+    ones = jnp.ones(len(x), x.dtype)
     if len(weight) <= _FEW_INPUTS:
-        both = product(jnp.vstack([x.T, ones]), upstream)
-        return upstream @ weight.T, both[:-1], both[-1]
-    narrow = weight.shape[1] < len(weight) and weight.shape[1] <= _FEW_OUTPUTS
-    return upstream @ weight.T, product(upstream.T, x).T if narrow else product(x.T, upstream), ones @ upstream
+        own = jnp.tensordot(barrier(jnp.vstack([x.T, ones])), jnp.vstack([d_weight, d_bias]), (0, 0))
+        return _affine(*point), dx @ weight + own
+    if weight.shape[1] < len(weight) and weight.shape[1] <= _FEW_OUTPUTS:
+        own = barrier(jnp.tensordot(d_weight.T, x, (1, 1))).T
+    else:
+        own = jnp.tensordot(barrier(x.T), d_weight, (0, 0))
+    return _affine(*point), dx @ weight + own + jnp.tensordot(ones, d_bias, 0)
 
 
-_fast_affine = jax.custom_vjp(_affine)
-_fast_affine.defvjp(lambda x, weight, bias: (_affine(x, weight, bias), (x, weight)), _affine_gradient)
+_fast_affine = jax.custom_jvp(_affine)
+_fast_affine.defjvp(_affine_tangent)
 
 
 def affine(x: Array, weight: Array, bias: Array) -> Array:

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Scalar
 
+from upswing.core.stored import stored
+
 Features = Float[Array, " d"]
 Readings = Float[Array, "n d"]
 
@@ -54,6 +56,7 @@ class UsualRange(NamedTuple):
         return jnp.where(jnp.abs(self.excess(values)) > believed, jnp.clip(values, self.low, self.high), values)
 
 
+@stored("latest", "doubted")
 class OutlierHistory(NamedTuple):
     """What is remembered of each feature's outliers, to decide whether the next ones are real."""
 

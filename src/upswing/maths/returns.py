@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Scalar, ScalarLike
 
+from upswing.core.stored import stored
 from upswing.maths.statistics import Moments
 
 
@@ -35,6 +36,7 @@ def monte_carlo_returns(
     return _accumulate(reward, gamma * ~done, jnp.zeros_like(reward[0]), reverse=True)
 
 
+@stored("moments", "discounted")
 class RewardScaler(NamedTuple):
     """Running moments of Rₜ = γ·Rₜ₋₁ + rₜ, which restarts with each episode."""
 

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Scalar
 
+from upswing.core.stored import stored
+
 # A size of reward is usual once it has come in this many windows, each of this many steps of all the lanes.
 _RECURRENCES, _WINDOW = 4, 64
 HEADROOM = 4.0
@@ -17,6 +19,7 @@ _LARGEST_GOAL = 1e4
 _LARGEST_LONE_REWARD = 1e15
 
 
+@stored("largest", "open_window")
 class RewardLimit(NamedTuple):
     """The usual size of a reward is the largest that has recurred. Until any has, it is the smallest that is known."""
 

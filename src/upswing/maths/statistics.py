@@ -1,4 +1,4 @@
-"""Statistics over the valid rows of a batch. A valid row has weight 1, and its share is that over their sum."""
+"""Statistics over the valid rows of a batch. A `weight` is 0 on padding, and sums to 1."""
 
 from typing import NamedTuple
 
@@ -7,43 +7,46 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Scalar
 
+from upswing.core.stored import stored
+
 Rows = Float[Array, " n"]
 
 
-def shares(weight: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
-    """Weights that sum to 1, or all 0. Dividing beforehand keeps a sum out of every gradient step."""
-    valid = (weight > 0).astype(jnp.float32)
+def mean_weights(valid: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
+    """Equal weights on the valid rows that sum to 1, or all 0. Dividing now keeps a sum out of each gradient step."""
+    valid = (valid > 0).astype(jnp.float32)
     return valid / jnp.maximum(valid.sum(axis=-1, keepdims=True), 1)
 
 
-def weighted_mean(values: Rows, share: Rows) -> Scalar:
-    return jnp.sum(values * share)
+def weighted_mean(values: Rows, weight: Rows) -> Scalar:
+    return jnp.sum(values * weight)
 
 
-def weighted_variance(values: Rows, share: Rows) -> Scalar:
-    return weighted_mean(jnp.square(_centre(values, share)), share)
+def weighted_variance(values: Rows, weight: Rows) -> Scalar:
+    return weighted_mean(jnp.square(_centre(values, weight)), weight)
 
 
-def standardise(values: Rows, share: Rows) -> Rows:
+def standardise(values: Rows, weight: Rows) -> Rows:
     """(x − mean) / deviation. Equal values give 0 with no gradient, where theirs would be huge and arbitrary."""
-    centred = _centre(values, share)
-    variance = weighted_mean(jnp.square(centred), share)
+    centred = _centre(values, weight)
+    variance = weighted_mean(jnp.square(centred), weight)
     return centred / jnp.where(variance > 0, jnp.sqrt(variance + 1e-16), jnp.inf)
 
 
-def _centre(values: Rows, share: Rows) -> Rows:
+def _centre(values: Rows, weight: Rows) -> Rows:
     """Measuring from the largest real value makes equal values exactly 0, where their rounded mean would not."""
-    largest = jnp.max(jnp.where(share > 0, jax.lax.stop_gradient(values), -jnp.inf))
-    shifted = jnp.where(share > 0, values - largest, 0)
-    return shifted - weighted_mean(shifted, share)
+    largest = jnp.max(jnp.where(weight > 0, jax.lax.stop_gradient(values), -jnp.inf))
+    shifted = jnp.where(weight > 0, values - largest, 0)
+    return shifted - weighted_mean(shifted, weight)
 
 
-def explained_variance(prediction: Rows, target: Rows, share: Rows) -> Scalar:
+def explained_variance(prediction: Rows, target: Rows, weight: Rows) -> Scalar:
     """1 − Var(target − prediction) / Var(target), or NaN where the target is constant."""
-    variance = weighted_variance(target, share)
-    return jnp.where(variance > 0, 1 - weighted_variance(target - prediction, share) / variance, jnp.nan)
+    variance = weighted_variance(target, weight)
+    return jnp.where(variance > 0, 1 - weighted_variance(target - prediction, weight) / variance, jnp.nan)
 
 
+@stored("seen", "mean", "variance")
 class Moments(NamedTuple):
     """The running mean and variance of each of d features."""
 

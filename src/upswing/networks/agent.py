@@ -1,43 +1,51 @@
-"""The policy and the critic together, as an algorithm sees them."""
+"""The agent: the policy, the critic and any auxiliary modules, as an algorithm sees them."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from upswing.core.spaces import MASK, MEMORY, Arrays, Layout
+from upswing.core.stored import stored
 from upswing.maths.distributions import Joint, RawAction
-from upswing.networks.critics import Critic, CriticDesign, create_critic
+from upswing.networks.critics import Critic, CriticDesign, ExactQCritic, SampledQCritic, create_critic
 from upswing.networks.encoder import Encoder, Images, side_by_side
-from upswing.networks.layers import Builder
+from upswing.networks.layers import Body, Builder, UserModule
 from upswing.networks.policy import Memory, Policy, rows_of
 from upswing.networks.recurrent import Sequences
 
+PARTS = ("actor", "critic", "auxiliary")
+"""The trainable parts of an agent."""
+
 
 class Inputs(NamedTuple):
-    """What the networks read of n states. Algorithms pass it along and never look inside."""
+    """n observations, encoded for the networks."""
 
     features: Float[Array, "n size"] | None
+    """The normalised Box leaves and the one-hot discrete leaves that the policy sees, or None if it has only images."""
     images: Images
     privileged: Float[Array, "n extra"] | None
     privileged_images: Images
-    mask: Any
+    mask: Array | None
     memory: Memory
-    """As it was before each step, when the step was taken."""
-    runs: Sequences | None = None
+    """The recurrent state before each step, as it was when the step was taken."""
+    sequences: Sequences | None = None
     hidden: Float[Array, "n width"] | None = None
-    reading: Array | None = None
-    """With `hidden`, the work that `Agent.read` has already done."""
+    critic_hidden: Array | None = None
+    """With `hidden`, what `Agent.cache_hidden` has computed."""
 
 
+@stored("policy", "critic", "privileged", auxiliary_modules="auxiliary")
 class Agent(eqx.Module):
     policy: Policy
     critic: Critic
     privileged: Encoder | None
     """Encodes the observation keys that only the critic sees."""
+    auxiliary_modules: UserModule
     shared_trunk: bool = eqx.field(static=True)
     memory_span: int = eqx.field(static=True)
 
@@ -46,7 +54,12 @@ class Agent(eqx.Module):
         like = policy.encoder
         encoder = Encoder.create(privileged, like.normalise, like.frames, like.convolve) if privileged.leaves else None
         critic = create_critic(policy, encoder, design, builder)
-        return cls(policy, critic, encoder, design.shared_trunk, builder.settings.memory_span)
+        return cls(policy, critic, encoder, UserModule.of({}), design.shared_trunk, builder.settings.memory_span)
+
+    @property
+    def auxiliary(self) -> dict[str, PyTree]:
+        """The modules of the algorithm's `create_auxiliary`, as they are now."""
+        return self.auxiliary_modules.combined
 
     def inputs(self, view: Arrays) -> Inputs:
         """Encode a rollout's observations. All their leading axes become one."""
@@ -54,75 +67,100 @@ class Agent(eqx.Module):
         privileged = (hidden(view), hidden.images(view)) if hidden else (None, ())
         return Inputs(seen(view), seen.images(view), *privileged, rows_of(view, MASK), rows_of(view, MEMORY))
 
-    def read(self, inputs: Inputs) -> Inputs:
-        """The inputs with the work done that depends only on the state. They then suit no other agent.
+    def hidden(self, inputs: Inputs) -> Float[Array, "n width"]:
+        """The policy's last hidden layer, which its output layer reads."""
+        if inputs.hidden is not None:
+            return inputs.hidden
+        return self.policy.hidden(inputs.features, inputs.images, inputs.memory, inputs.sequences)[0]
+
+    def cache_hidden(self, inputs: Inputs) -> Inputs:
+        """The inputs with all that this agent's networks compute from the state alone.
 
         XLA merges repeats of a forward pass, but each would get a backward pass of its own.
         """
-        inputs = inputs._replace(hidden=self._hidden(inputs))
-        return inputs._replace(reading=self._reading(inputs))
+        inputs = inputs._replace(hidden=self.hidden(inputs))
+        return inputs._replace(critic_hidden=self._critic_hidden(inputs))
 
     def distribution(self, inputs: Inputs) -> Joint:
-        return self.policy.distribution_from(self.policy.actor.output(self._hidden(inputs)), inputs.mask)
+        """π(·|s)."""
+        return self.policy.distribution_from(self.policy.actor.output(self.hidden(inputs)), inputs.mask)
 
-    def probes(self, old: Joint, key: PRNGKeyArray) -> Any:
-        """What `state_value` needs to average a Q critic over the distribution `old`."""
+    def probes(self, old: Joint, key: PRNGKeyArray) -> Array | None:
+        """The actions of the distribution `old`, or their probabilities, over which `state_value` averages Q."""
         return self.critic.probes(self.policy, old, key)
 
-    def state_value(self, inputs: Inputs, probes: Any) -> Float[Array, " n"]:
+    def state_value(self, inputs: Inputs, probes: PyTree) -> Float[Array, " n"]:
         """V(s), or V̂(s) for a Q critic."""
-        return self.critic.state_value(self._reading(inputs), probes)
+        return self.critic.state_value(self._critic_hidden(inputs), probes)
 
     def prediction(self, inputs: Inputs, action: RawAction) -> Float[Array, " n"]:
         """What is fitted to the return: V(s), or Q(s, a) for a Q critic."""
-        return self.critic.prediction(self._reading(inputs), self.policy.describe(action))
+        return self.critic.prediction(self._critic_hidden(inputs), self.policy.encode_action(action))
 
-    def forecast(self, inputs: Inputs, action: RawAction) -> tuple[Float[Array, " n"], Float[Array, "n outcome"]]:
-        """Q(s, a) and the step's outcome, for a critic that has a forecaster."""
-        return self.critic.forecast(self._reading(inputs), self.policy.describe(action))
+    def forecast(self, inputs: Inputs, action: RawAction) -> tuple[Float[Array, " n"], Array | None]:
+        """Q(s, a) and the forecast of the step's outcome, for a critic that makes one."""
+        assert isinstance(self.critic, SampledQCritic)
+        return self.critic.forecast(self._critic_hidden(inputs), self.policy.encode_action(action))
 
     def action_values(self, inputs: Inputs, actions: RawAction | None) -> Float[Array, "k n"]:
         """Q(s, a) of k actions in each state, or with no `actions` of every option of a Discrete space."""
-        return self.critic.action_values(self._reading(inputs), actions and jax.vmap(self.policy.describe)(actions))
+        if isinstance(self.critic, ExactQCritic):
+            return self.critic.action_values(self._critic_hidden(inputs))
+        assert isinstance(self.critic, SampledQCritic) and actions
+        return self.critic.action_values(self._critic_hidden(inputs), jax.vmap(self.policy.encode_action)(actions))
 
     def squared_slope(self, inputs: Inputs, action: RawAction) -> Float[Array, " n"]:
         """‖∇ prediction‖², with respect to the state's features and the continuous part of the action."""
 
         def total(point: tuple[Array | None, RawAction]) -> Array:
-            alone = inputs._replace(features=point[0], runs=None, hidden=None, reading=None)
+            alone = inputs._replace(features=point[0], sequences=None, hidden=None, critic_hidden=None)
             return self.prediction(alone, point[1]).sum()
 
         slopes = jax.tree.leaves(eqx.filter_grad(total)((inputs.features, action)))
         return sum((jnp.sum(jnp.square(slope), axis=1) for slope in slopes), jnp.zeros(len(action[0])))
 
     @property
-    def encoders(self) -> tuple[Any, Any]:
-        return self.policy.encoder, self.privileged
+    def encoders(self) -> tuple[Encoder, ...]:
+        return (self.policy.encoder, self.privileged) if self.privileged else (self.policy.encoder,)
+
+    @property
+    def feature_readers(self) -> list[Body]:
+        """The networks whose first inputs are the policy's features."""
+        return [self.policy.actor.body] if self.shared_trunk else [self.policy.actor.body, self.critic.body]
 
     def centred(self, view: Arrays) -> Arrays:
+        """As `Encoder.centred`, for the critic's keys too."""
         view = self.policy.encoder.centred(view)
         return self.privileged.centred(view) if self.privileged else view
 
-    def with_encoders(self, encoder: Encoder, privileged: Encoder | None) -> "Agent":
-        return dataclasses.replace(
-            self, policy=dataclasses.replace(self.policy, encoder=encoder), privileged=privileged
-        )
+    def parts(self, names: Sequence[str]) -> tuple[PyTree, ...]:
+        parts = dict(zip(PARTS, (self.policy.actor, self.critic, self.auxiliary_modules), strict=True))
+        return tuple(parts[name] for name in names)
 
-    def _hidden(self, inputs: Inputs) -> Array:
-        if inputs.hidden is not None:
-            return inputs.hidden
-        return self.policy.hidden(inputs.features, inputs.images, inputs.memory, inputs.runs)[0]
+    def with_parts(self, names: Sequence[str], parts: Sequence[PyTree]) -> "Agent":
+        given = dict(zip(PARTS, self.parts(PARTS), strict=True)) | dict(zip(names, parts, strict=True))
+        policy = dataclasses.replace(self.policy, actor=given["actor"])
+        return dataclasses.replace(self, policy=policy, critic=given["critic"], auxiliary_modules=given["auxiliary"])
 
-    def _reading(self, inputs: Inputs) -> Array:
-        """A critic apart from the trunk has its own eyes. It reads the actor's memory, and cannot change it."""
-        if inputs.reading is not None:
-            return inputs.reading
-        count = len(self.critic.eyes) - len(inputs.privileged_images)
+    def with_auxiliary(self, modules: dict[str, PyTree]) -> "Agent":
+        return dataclasses.replace(self, auxiliary_modules=UserModule.of(modules))
+
+    def with_encoders(self, encoder: Encoder, privileged: Encoder | None = None) -> "Agent":
+        policy = dataclasses.replace(self.policy, encoder=encoder)
+        return dataclasses.replace(self, policy=policy, privileged=privileged)
+
+    def _critic_hidden(self, inputs: Inputs) -> Array:
+        """Without a shared trunk, the critic has its own convolutions, and reads the actor's stored recurrent state."""
+        if inputs.critic_hidden is not None:
+            return inputs.critic_hidden
+        convolutions = self.critic.conv_encoders
+        count = len(convolutions) - len(inputs.privileged_images)
         parts: list[Array | None]
         if self.shared_trunk:
-            parts = [self._hidden(inputs)]
+            parts = [self.hidden(inputs)]
         else:
-            parts = [inputs.features, *self.policy.encoder.look(self.critic.eyes[:count], inputs.images), inputs.memory]
+            images = self.policy.encoder.embed_images(convolutions[:count], inputs.images)
+            parts = [inputs.features, *images, inputs.memory]
         if self.privileged:
-            parts += [inputs.privileged, *self.privileged.look(self.critic.eyes[count:], inputs.privileged_images)]
-        return self.critic.read(side_by_side(*parts))
+            parts += [inputs.privileged, *self.privileged.embed_images(convolutions[count:], inputs.privileged_images)]
+        return self.critic.hidden(side_by_side(*parts))

@@ -1,16 +1,18 @@
-"""Critics. Each has a `prediction` that is fitted to returns, and a `state_value` that serves as the baseline.
+"""Critics: V(s), Q(s, ·) for one Discrete action, and Q(s, a) for any action space.
 
-Both start from a `reading`, which is all that can be computed from the state alone.
-`probes` stand for the old policy in V̂(s) = E[Q(s, a)]. They are drawn once per rollout, one row per state.
+Each has a `prediction` that is fitted to returns, and a `state_value` that serves as the baseline. Both start from
+`hidden`, which is all that the network computes from the state alone. For a Q critic the baseline is V̂(s), the mean of
+Q over the old policy, and `probes` are the actions or the probabilities for that mean, drawn once per rollout.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from upswing.core.stored import stored
 from upswing.maths.distributions import Joint
 from upswing.networks.encoder import Encoder
 from upswing.networks.heads import ChoiceHead
@@ -19,7 +21,7 @@ from upswing.networks.policy import Policy
 from upswing.networks.vision import ConvEncoder
 
 States = Float[Array, "n size"]
-Reading = Float[Array, "n read"]
+Hidden = Float[Array, "n hidden"]
 Values = Float[Array, " n"]
 
 
@@ -27,7 +29,9 @@ class CriticDesign(NamedTuple):
     """The critic that an algorithm asks for."""
 
     action_values: bool = False
+    """Whether it learns Q(s, a), and not V(s)."""
     samples: int = 1
+    """How many of the old policy's actions are averaged into V̂(s)."""
     shared_trunk: bool = False
     normalised_sizes: tuple[int, ...] | None = None
     """The widths of normalised layers of its own, in place of layers like the actor's."""
@@ -35,26 +39,28 @@ class CriticDesign(NamedTuple):
     """Whether a critic that takes the action as input also forecasts the reward and the change in the features."""
 
 
+@stored("body", "output", conv_encoders="eyes")
 class ValueCritic(eqx.Module):
     """V(s)."""
 
     body: Body
     output: Dense
-    eyes: tuple[ConvEncoder, ...]
+    conv_encoders: tuple[ConvEncoder, ...]
 
     def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> None:
         return None
 
-    def read(self, states: States) -> Reading:
+    def hidden(self, states: States) -> Hidden:
         return self.output(self.body(states))
 
-    def prediction(self, reading: Reading, action: Array) -> Values:
-        return self.state_value(reading, None)
+    def prediction(self, hidden: Hidden, action: Array) -> Values:
+        return self.state_value(hidden, None)
 
-    def state_value(self, reading: Reading, probes: None) -> Values:
-        return reading[:, 0]
+    def state_value(self, hidden: Hidden, probes: None) -> Values:
+        return hidden[:, 0]
 
 
+@stored("body", "output", conv_encoders="eyes")
 class ExactQCritic(eqx.Module):
     """Q(s, ·) for one Discrete action, so V̂ = Σ π_old(a|s)·Q(s, a) exactly.
 
@@ -63,73 +69,76 @@ class ExactQCritic(eqx.Module):
 
     body: Body
     output: Dense
-    eyes: tuple[ConvEncoder, ...]
+    conv_encoders: tuple[ConvEncoder, ...]
 
     def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> Float[Array, "n actions"]:
         return jnp.exp(old.parts[0].log_probs[:, 0])
 
-    def read(self, states: States) -> Reading:
+    def hidden(self, states: States) -> Hidden:
         return self.output(self.body(states))
 
-    def prediction(self, reading: Reading, action: Float[Array, "n actions"]) -> Values:
-        return self.state_value(reading, action)
+    def prediction(self, hidden: Hidden, action: Float[Array, "n actions"]) -> Values:
+        return self.state_value(hidden, action)
 
-    def state_value(self, reading: Reading, probes: Float[Array, "n actions"]) -> Values:
-        return reading[:, 0] + jnp.sum(probes * reading[:, 1:], axis=1)
+    def state_value(self, hidden: Hidden, probes: Float[Array, "n actions"]) -> Values:
+        return hidden[:, 0] + jnp.sum(probes * hidden[:, 1:], axis=1)
 
-    def action_values(self, reading: Reading, actions: None) -> Float[Array, "actions n"]:
-        return (reading[:, :1] + reading[:, 1:]).T
+    def action_values(self, hidden: Hidden) -> Float[Array, "actions n"]:
+        return (hidden[:, :1] + hidden[:, 1:]).T
 
 
+@stored("body", "output", "forecaster", conv_encoders="eyes")
 class SampledQCritic(eqx.Module):
     """Q(s, a) for any action space, with V̂ the mean over N actions of the old policy, or for N = 0 Q at its mode."""
 
     body: Body
     output: Dense
-    eyes: tuple[ConvEncoder, ...]
+    conv_encoders: tuple[ConvEncoder, ...]
     samples: int = eqx.field(static=True)
     forecaster: Dense | None = None
 
-    def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> Float[Array, "n samples described"]:
+    def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> Float[Array, "n samples encoded"]:
         if not self.samples:
-            return policy.describe(old.mode())[:, None]
+            return policy.encode_action(old.mode())[:, None]
         noise = policy.noise(key, (self.samples, len(jax.tree.leaves(old)[0])), antithetic=True)
-        return jax.vmap(lambda one: policy.describe(old.sample(one)), out_axes=1)(noise)
+        return jax.vmap(lambda one: policy.encode_action(old.sample(one)), out_axes=1)(noise)
 
-    def read(self, states: States) -> Reading:
+    def hidden(self, states: States) -> Hidden:
         return self.body.begin(states)
 
-    def prediction(self, reading: Reading, action: Float[Array, "n described"]) -> Values:
-        return self.forecast(reading, action)[0]
+    def prediction(self, hidden: Hidden, action: Float[Array, "n encoded"]) -> Values:
+        return self.forecast(hidden, action)[0]
 
-    def forecast(self, reading: Reading, action: Float[Array, "n described"]) -> tuple[Values, Array | None]:
+    def forecast(self, hidden: Hidden, action: Float[Array, "n encoded"]) -> tuple[Values, Array | None]:
         """The prediction, and from the same pass the forecast."""
-        hidden = self.body.finish(reading, action)
-        return self.output(hidden)[:, 0], self.forecaster(hidden) if self.forecaster else None
+        last = self.body.finish(hidden, action)
+        return self.output(last)[:, 0], self.forecaster(last) if self.forecaster else None
 
-    def state_value(self, reading: Reading, probes: Float[Array, "n samples described"]) -> Values:
+    def state_value(self, hidden: Hidden, probes: Float[Array, "n samples encoded"]) -> Values:
         count, samples, size = probes.shape
-        values = self.prediction(jnp.repeat(reading, samples, axis=0), probes.reshape(-1, size))
+        values = self.prediction(jnp.repeat(hidden, samples, axis=0), probes.reshape(-1, size))
         return jnp.mean(values.reshape(count, samples), axis=1)
 
-    def action_values(self, reading: Reading, actions: Float[Array, "k n described"]) -> Float[Array, "k n"]:
-        values = self.prediction(jnp.tile(reading, (len(actions), 1)), actions.reshape(-1, actions.shape[2]))
+    def action_values(self, hidden: Hidden, actions: Float[Array, "k n encoded"]) -> Float[Array, "k n"]:
+        values = self.prediction(jnp.tile(hidden, (len(actions), 1)), actions.reshape(-1, actions.shape[2]))
         return values.reshape(actions.shape[:2])
 
 
-Critic = Any
-"""One of the three critics above."""
+Critic = ValueCritic | ExactQCritic | SampledQCritic
 
 
 def create_critic(policy: Policy, privileged: Encoder | None, design: CriticDesign, builder: Builder) -> Critic:
     first = policy.heads[0]
     exact = design.action_values and isinstance(first, ChoiceHead) and len(first.choices) == 1
     sampled = design.action_values and not exact
-    pictures = (*(() if design.shared_trunk else policy.encoder.pictures), *(privileged.pictures if privileged else ()))
-    eyes = tuple(ConvEncoder.create(picture, builder) for picture in pictures)
-    extra = sum(eye.width for eye in eyes) + (privileged.size if privileged else 0)
-    extra += sum(head.described_size for head in policy.heads) if sampled else 0
-    width = policy.actor.body.width if design.shared_trunk else policy.encoder.size + policy.history.width
+    image_leaves = (
+        *(() if design.shared_trunk else policy.encoder.image_leaves),
+        *(privileged.image_leaves if privileged else ()),
+    )
+    conv_encoders = tuple(ConvEncoder.create(image, builder) for image in image_leaves)
+    extra = sum(conv.width for conv in conv_encoders) + (privileged.size if privileged else 0)
+    extra += policy.action_size if sampled else 0
+    width = policy.hidden_size if design.shared_trunk else policy.encoder.size + policy.history.width
     body: Body
     if design.normalised_sizes is not None:
         body = builder.normalised_mlp(width + extra, design.normalised_sizes)
@@ -141,5 +150,5 @@ def create_critic(policy: Policy, privileged: Encoder | None, design: CriticDesi
     output = builder.dense(body.width, 1 + first.outputs if exact else 1, gain=0)
     if sampled:
         forecaster = builder.dense(body.width, 1 + policy.encoder.size, gain=0) if design.forecasts else None
-        return SampledQCritic(body, output, eyes, design.samples, forecaster)
-    return ExactQCritic(body, output, eyes) if exact else ValueCritic(body, output, eyes)
+        return SampledQCritic(body, output, conv_encoders, design.samples, forecaster)
+    return ExactQCritic(body, output, conv_encoders) if exact else ValueCritic(body, output, conv_encoders)

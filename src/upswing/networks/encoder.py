@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Scalar
 
 from upswing.core.spaces import Arrays, Layout, Leaf
+from upswing.core.stored import stored
 from upswing.maths.outliers import LARGEST, OutlierHistory, UsualRange, compress
 from upswing.maths.statistics import Moments
 from upswing.networks.vision import ConvEncoder, ImageLeaf, Range
@@ -30,6 +31,7 @@ def one_hot(indices: Int[Array, "n k"], choices: tuple[int, ...]) -> Float[Array
 
 
 def side_by_side(*parts: Array | None) -> Array:
+    """Concatenate the parts that are not None along the feature axis."""
     return jnp.concatenate([part for part in parts if part is not None], axis=1)
 
 
@@ -40,18 +42,21 @@ def encoded_size(leaves: Sequence[Leaf]) -> int:
 @functools.cache
 def sort_leaves(layout: Layout, frames: int, convolve: bool) -> tuple[tuple[Leaf, ...], tuple[ImageLeaf, ...]]:
     """The leaves that become features, and those that are images."""
-    pictures = {leaf: picture for leaf in layout.leaves if convolve and (picture := ImageLeaf.of(leaf, frames))}
-    return tuple(leaf for leaf in layout.leaves if leaf not in pictures), tuple(pictures.values())
+    image_leaves = {leaf: image for leaf in layout.leaves if convolve and (image := ImageLeaf.of(leaf, frames))}
+    return tuple(leaf for leaf in layout.leaves if leaf not in image_leaves), tuple(image_leaves.values())
 
 
+@stored("moments", "ranges", "origins", "tail", "outliers", "focus")
 class Encoder(eqx.Module):
-    """The features are the Box leaves, standardised, and then the discrete leaves, one-hot.
+    """The observation normaliser. Its features are the Box leaves, standardised, and then the discrete ones, one-hot.
 
     Beyond ±10 a standardised feature is compressed, to within ±50. The statistics leave outliers out.
     """
 
     moments: Moments
+    """The running mean and variance of the Box features."""
     ranges: tuple[Range, ...]
+    """The range of each image's pixels."""
     origins: dict[str, Array]
     """What `centred` subtracts from each leaf that has more digits than float32. It is 0 unless an offset is large."""
     tail: Scalar
@@ -66,9 +71,9 @@ class Encoder(eqx.Module):
 
     @classmethod
     def create(cls, layout: Layout, normalise: bool, frames: int = 1, convolve: bool = True) -> "Encoder":
-        flat, pictures = sort_leaves(layout, frames, convolve)
+        flat, image_leaves = sort_leaves(layout, frames, convolve)
         moments = Moments.empty(frames * sum(leaf.size for leaf in flat if not leaf.discrete))
-        ranges = tuple(Range.empty(picture.channels) for picture in pictures)
+        ranges = tuple(Range.empty(image.channels) for image in image_leaves)
         origins = {leaf.name: np.zeros(leaf.shape, np.float32) for leaf in flat if leaf.working_dtype == np.float64}
         tail, outliers = np.ones((), np.float32), OutlierHistory.empty(moments.mean.size)
         return cls(moments, ranges, origins, tail, outliers, layout, normalise, frames, convolve)  # type: ignore[arg-type]
@@ -78,7 +83,7 @@ class Encoder(eqx.Module):
         return sort_leaves(self.layout, self.frames, self.convolve)[0]
 
     @property
-    def pictures(self) -> tuple[ImageLeaf, ...]:
+    def image_leaves(self) -> tuple[ImageLeaf, ...]:
         return sort_leaves(self.layout, self.frames, self.convolve)[1]
 
     @property
@@ -86,7 +91,7 @@ class Encoder(eqx.Module):
         return self.frames * encoded_size(self.flat)
 
     def centred(self, view: Arrays) -> Arrays:
-        """A raw view as every other method takes it. Call it before a compiled program, which would round float64."""
+        """The view less its origins, as float32. Call it outside compiled programs, which would round float64 first."""
         centred = dict(view)
         for name, origin in self.origins.items():
             # A JAX array would round a NumPy one that it is subtracted from.
@@ -105,7 +110,7 @@ class Encoder(eqx.Module):
         return dataclasses.replace(self, origins=origins)  # type: ignore[arg-type]
 
     def __call__(self, observation: Arrays) -> Float[Array, "n size"] | None:
-        """None for an observation that has only images."""
+        """The features of a centred view, or None for an observation that has only images."""
         parts = []
         if self.moments.mean.size:
             boxes = self.boxes(observation)
@@ -119,24 +124,24 @@ class Encoder(eqx.Module):
         return side_by_side(*parts) if self.focus is None else (side_by_side(*parts) - self.focus[0]) / self.focus[1]
 
     def images(self, observation: Arrays) -> Images:
-        return tuple(picture.arrange(observation[picture.name]).reshape(-1, picture.size) for picture in self.pictures)
+        return tuple(image.arrange(observation[image.name]).reshape(-1, image.size) for image in self.image_leaves)
 
     def scaled(self, images: Images) -> list[Float[Array, "n height width channels"]]:
-        shaped = [x.reshape(-1, p.height, p.width, p.channels) for p, x in zip(self.pictures, images, strict=True)]
+        shaped = [x.reshape(-1, p.height, p.width, p.channels) for p, x in zip(self.image_leaves, images, strict=True)]
         if self.normalise:
-            tails = [None if picture.in_bytes else self.tail for picture in self.pictures]
+            tails = [None if image.in_bytes else self.tail for image in self.image_leaves]
             return [own.scale(x, tail) for own, x, tail in zip(self.ranges, shaped, tails, strict=True)]
         return [x.astype(jnp.float32) for x in shaped]
 
-    def look(self, eyes: Sequence[ConvEncoder], images: Images) -> list[Array]:
-        return [eye(x) for eye, x in zip(eyes, self.scaled(images), strict=True)]
+    def embed_images(self, conv_encoders: Sequence[ConvEncoder], images: Images) -> list[Array]:
+        return [conv(x) for conv, x in zip(conv_encoders, self.scaled(images), strict=True)]
 
     def observe(self, observation: Arrays, valid: Bool[Array, "time lane"]) -> "Encoder":
         """This encoder with a rollout's observations added to its statistics."""
         weight = valid.ravel().astype(jnp.float32)
         ranges = tuple(
-            own.merge(picture.arrange(observation[picture.name]), weight)
-            for own, picture in zip(self.ranges, self.pictures, strict=True)
+            own.merge(image.arrange(observation[image.name]), weight)
+            for own, image in zip(self.ranges, self.image_leaves, strict=True)
         )
         observed = dataclasses.replace(self, ranges=ranges, tail=jnp.ones((), jnp.float32))
         if not self.moments.mean.size:

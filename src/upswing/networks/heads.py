@@ -4,12 +4,11 @@ An action space has up to two heads: one for all its Box leaves, and one for all
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, ScalarLike
 
 from upswing.core.errors import EnvError, SettingError
 from upswing.core.spaces import Arrays, Layout, Leaf
@@ -25,11 +24,11 @@ _NARROWEST = 1e-5
 
 
 class BoxHead:
-    """The env's action is `offset + scale·u`, clipped to its bounds, where u is the squashed sample."""
+    """The Box leaves. The env's action is `offset + scale·u`, clipped to its bounds, where u is the squashed sample."""
 
     def __init__(self, leaves: list[Leaf], family: str, rescale: bool) -> None:
         self.leaves, self.family = leaves, family
-        self.dimensions = self.described_size = sum(leaf.size for leaf in leaves)
+        self.dimensions = self.encoded_size = sum(leaf.size for leaf in leaves)
         self.outputs = self.dimensions * (2 if family == "beta" else 1)
         low, high = (np.concatenate([getattr(leaf, side) for leaf in leaves]) for side in ("low", "high"))
         whole = np.concatenate([np.full(leaf.size, leaf.is_integer) for leaf in leaves])
@@ -48,14 +47,16 @@ class BoxHead:
         self.scale = np.where(self.bounded & rescale, half_range, 1).astype(np.float32)
         self.offset = np.where(rescale, centre, 0).astype(np.float32)
 
-    def distribution(self, outputs: Array, log_std: Array, mask: Any) -> Gaussian | Beta:
+    def distribution(self, outputs: Array, log_std: Array, mask: Array | None) -> Gaussian | Beta:
         if self.family == "beta":
             concentration = 1 + jax.nn.softplus(outputs)
             return Beta(concentration[:, : self.dimensions], concentration[:, self.dimensions :])
         squashed = tuple(self.bounded.tolist()) if self.family == "squashed" else ()
         return Gaussian(outputs, log_std + jnp.zeros_like(outputs), squashed)
 
-    def noise(self, key: PRNGKeyArray, shape: tuple[int, ...], antithetic: bool, correlation: Any) -> Array:
+    def noise(
+        self, key: PRNGKeyArray, shape: tuple[int, ...], antithetic: bool, correlation: ScalarLike | None
+    ) -> Array:
         if self.family == "beta":
             return jax.random.bits(key, (*shape, 2), jnp.uint32)
         if correlation is not None:
@@ -65,7 +66,7 @@ class BoxHead:
         half = jax.random.normal(key, ((shape[0] + 1) // 2, *shape[1:], self.dimensions), jnp.float32)
         return jnp.concatenate([half, -half])[: shape[0]]
 
-    def describe(self, raw: Array) -> Array:
+    def encode(self, raw: Array) -> Array:
         """The action as a critic sees it: what the env got, in the policy's units."""
         return jnp.clip(
             self._squash(raw), (self.low - self.offset) / self.scale, (self.high - self.offset) / self.scale
@@ -76,14 +77,14 @@ class BoxHead:
         mean = distribution.mode()
         if self.family == "beta":
             return jnp.zeros_like(mean[:, 0])
-        inside = self.describe(mean)
+        inside = self.encode(mean)
         if self.family == "squashed":
             inside = jnp.where(self.bounded, jnp.clip(mean, -_FLAT_TANH, _FLAT_TANH), inside)
         return jnp.sum(jnp.square(mean - inside), axis=1)
 
     def to_env(self, raw: Array) -> Arrays:
         flat = jnp.clip(self.offset + self.scale * self._squash(raw), self.low, self.high)
-        arrays = _cut(flat, self.leaves)
+        arrays = _split(flat, self.leaves)
         whole = [leaf.name for leaf in self.leaves if leaf.is_integer]
         return arrays | {name: jnp.round(arrays[name]).astype(jnp.int32) for name in whole}
 
@@ -99,30 +100,32 @@ class ChoiceHead:
     def __init__(self, leaves: list[Leaf]) -> None:
         self.leaves = leaves
         self.choices = tuple(count for leaf in leaves for count in leaf.choices)
-        self.outputs = self.described_size = sum(self.choices)
+        self.outputs = self.encoded_size = sum(self.choices)
         self.start = np.concatenate([leaf.low for leaf in leaves]).astype(np.int32)
         counts, options = np.array(self.choices)[:, None], np.arange(max(self.choices))
         self.real = options < counts
         self.source = np.where(self.real, np.cumsum(counts)[:, None] - counts + options, 0)
 
-    def distribution(self, outputs: Array, log_std: Array, mask: Any) -> Categorical:
-        allowed = None if self.real.all() else self.real
+    def distribution(self, outputs: Array, log_std: Array, mask: Array | None) -> Categorical:
+        allowed: np.ndarray | Array | None = None if self.real.all() else self.real
         if mask is not None:
             allowed = self.real & self._pad(mask)
         if allowed is not None:
             outputs = jnp.maximum(outputs, _LEAST_LOGIT)
         return Categorical.from_logits(self._pad(outputs), allowed)
 
-    def noise(self, key: PRNGKeyArray, shape: tuple[int, ...], antithetic: bool, correlation: Any) -> Array:
+    def noise(
+        self, key: PRNGKeyArray, shape: tuple[int, ...], antithetic: bool, correlation: ScalarLike | None
+    ) -> Array:
         if correlation is not None:
             return normal_to_gumbel(correlated_normal(key, (*shape, *self.real.shape), correlation))
         return jax.random.gumbel(key, (*shape, *self.real.shape), jnp.float32)
 
-    def describe(self, raw: Array) -> Array:
+    def encode(self, raw: Array) -> Array:
         return one_hot(raw, self.choices)
 
     def to_env(self, raw: Array) -> Arrays:
-        return _cut(raw + self.start, self.leaves)
+        return _split(raw + self.start, self.leaves)
 
     def _pad(self, flat: Array) -> Array:
         if not self.real.all():
@@ -152,7 +155,7 @@ def require_resolution(actions: Layout) -> None:
                 )
 
 
-def _cut(flat: Array, leaves: list[Leaf]) -> Arrays:
+def _split(flat: Array, leaves: list[Leaf]) -> Arrays:
     ends = np.cumsum([leaf.size for leaf in leaves]).tolist()
     return {
         leaf.name: flat[:, end - leaf.size : end].reshape(-1, *leaf.shape)

@@ -1,17 +1,17 @@
-"""Layers over a batch. They start from NumPy's random numbers, so that building one compiles nothing."""
+"""Dense layers and MLPs over a batch. Their first weights come from NumPy, so building one compiles nothing."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, PyTreeDef
 
 from upswing.core import references
 from upswing.core.errors import SettingError, describe_exception
+from upswing.core.stored import stored
 from upswing.maths.kernels import affine, normalised_relu, tanh
 from upswing.settings.run import NetworkSettings
 
@@ -24,7 +24,10 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 _FIRST_BIAS = 0.2
 
 
+@stored("weight", "bias")
 class Dense(eqx.Module):
+    """A linear layer: x·W + b."""
+
     weight: Float[Array, "inputs outputs"]
     bias: Float[Array, " outputs"]
 
@@ -32,6 +35,7 @@ class Dense(eqx.Module):
         return affine(x, self.weight, self.bias)
 
 
+@stored("layers")
 class MLP(eqx.Module):
     """Hidden layers, each followed by the activation."""
 
@@ -45,7 +49,7 @@ class MLP(eqx.Module):
         return x
 
     def ignoring(self, inputs: Bool[Array, " first"]) -> "MLP":
-        """With zero weights on those of its first inputs that are marked."""
+        """The MLP with zero weights on those of its first inputs that are marked."""
         if not self.layers:
             return self
         weight = self.layers[0].weight
@@ -53,7 +57,7 @@ class MLP(eqx.Module):
         return eqx.tree_at(lambda own: own.layers[0].weight, self, jnp.where(marked[:, None], 0, weight))
 
     def begin(self, head: Float[Array, "n head"]) -> Float[Array, "n begun"]:
-        """The work on the first inputs alone, for `finish` to complete with any number of different tails."""
+        """The first layer's work on its first inputs, such as a state, which `finish` completes for each action."""
         if not self.layers:
             return head
         return affine(head, self.layers[0].weight[: head.shape[1]], self.layers[0].bias)
@@ -65,17 +69,34 @@ class MLP(eqx.Module):
         return MLP(self.layers[1:], self.activation, self.width)(_ACTIVATIONS[self.activation](begun + first))
 
 
-class UserNetwork(eqx.Module):
-    """A user's module, which maps one vector to another. Its other leaves are set aside, so `jax.jit` takes it."""
+@stored("arrays")
+class UserModule(eqx.Module):
+    """A user's pytree, split into its arrays and a static rest, such as activation functions, that `jax.jit` skips."""
 
-    arrays: Any
-    rest: tuple[Any, Any] = eqx.field(static=True)
+    arrays: PyTree
+    rest: tuple[tuple[object, ...], PyTreeDef] = eqx.field(static=True)
+
+    @staticmethod
+    def of(module: PyTree) -> "UserModule":
+        arrays, rest = eqx.partition(module, eqx.is_array)
+        leaves, structure = jax.tree.flatten(rest)
+        return UserModule(arrays, (tuple(leaves), structure))
+
+    @property
+    def combined(self) -> PyTree:
+        leaves, structure = self.rest
+        return eqx.combine(self.arrays, jax.tree.unflatten(structure, leaves))
+
+
+@stored("arrays")
+class UserNetwork(UserModule):
+    """A user's module that maps one vector to another, in place of an MLP."""
+
     inputs: int = eqx.field(static=True)
     width: int = eqx.field(static=True)
 
     def __call__(self, x: Float[Array, "n inputs"]) -> Float[Array, "n width"]:
-        leaves, structure = self.rest
-        return jax.vmap(eqx.combine(self.arrays, jax.tree.unflatten(structure, leaves)))(x)
+        return jax.vmap(self.combined)(x)
 
     def ignoring(self, inputs: Bool[Array, " first"]) -> "UserNetwork":
         """As `MLP.ignoring`, for a module in which one `Linear` alone is as wide as the input."""
@@ -106,6 +127,10 @@ class Builder:
     settings: NetworkSettings
     rng: np.random.Generator | None
 
+    def key(self) -> PRNGKeyArray:
+        """A key with which a user's module can draw its first weights."""
+        return jax.random.key(0 if self.rng is None else self.rng.integers(2**31))
+
     def dense(self, inputs: int, outputs: int, gain: float) -> Dense:
         weight, bias = np.zeros((inputs, outputs), np.float32), np.zeros(outputs, np.float32)
         if self.rng is not None and self.settings.weight_init == "uniform":
@@ -124,26 +149,26 @@ class Builder:
         layers = [builder.dense(sizes[i], sizes[i + 1], np.sqrt(2)) for i in range(len(hidden_sizes))]
         if layers and not layers[0].bias.any():
             # With zero biases an input of zero would give zero features, from which no later layer can learn.
-            bias: Any = np.linspace(-_FIRST_BIAS, _FIRST_BIAS, sizes[1], dtype=np.float32)
+            bias: PyTree = np.linspace(-_FIRST_BIAS, _FIRST_BIAS, sizes[1], dtype=np.float32)
             layers[0] = Dense(layers[0].weight, bias)
         return MLP(tuple(layers), self.settings.activation, sizes[-1])
 
     def normalised_mlp(self, inputs: int, hidden_sizes: Sequence[int]) -> MLP:
-        """Its outputs are bounded however far an input is from the data."""
+        """An MLP with RMS-normalised layers, whose outputs are bounded however far an input is from the data."""
         return Builder(replace(self.settings, activation="normalised-relu"), self.rng).mlp(inputs, hidden_sizes)
 
     def body(self, inputs: int) -> Body:
+        """The hidden layers of an actor or a critic: an MLP, or the user's `network`."""
         if self.settings.network is None:
             return self.mlp(inputs, self.settings.hidden_sizes)
         make = references.load(self.settings.network)
         try:
-            module = make(inputs, jax.random.key(0 if self.rng is None else self.rng.integers(2**31)))
+            module = make(inputs, self.key())
             (width,) = eqx.filter_eval_shape(lambda m, x: m(x), module, np.zeros(inputs, np.float32)).shape
         except Exception as error:
             raise SettingError(
                 "network(in_size, key) must give an Equinox module that maps one vector to another, but "
                 f"{references.short_name(self.settings.network)} failed with {describe_exception(error)}"
             ) from error
-        arrays, rest = eqx.partition(module, eqx.is_array)
-        leaves, structure = jax.tree.flatten(rest)
-        return UserNetwork(arrays, (tuple(leaves), structure), inputs, width)
+        split = UserModule.of(module)
+        return UserNetwork(split.arrays, split.rest, inputs, width)

@@ -1,49 +1,55 @@
 """The policy: everything between a raw observation and a legal action."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree, ScalarLike
+from numpy.typing import ArrayLike
 
 from upswing.core import references
 from upswing.core.errors import UpswingError
+from upswing.core.programs import as_key
 from upswing.core.spaces import MASK, MEMORY, Arrays, Layout
+from upswing.core.stored import stored
+from upswing.core.types import Table
 from upswing.maths.distributions import Joint, RawAction
-from upswing.networks.acting import StatefulPolicy
 from upswing.networks.encoder import Encoder, Images, side_by_side
 from upswing.networks.heads import BoxHead, Head, heads_of
 from upswing.networks.history import History
 from upswing.networks.layers import MLP, Body, Builder, Dense
-from upswing.networks.recurrent import GRU, Sequences
+from upswing.networks.recurrent import Cell, Sequences, create_cell, run_cell
+from upswing.networks.user_input import read_mask, read_observation
 from upswing.networks.vision import ConvEncoder
 from upswing.settings.run import INITIAL_STD
 
 Memory = Float[Array, "n width"] | None
 
 
+@stored("body", "output", "log_std", "memory", conv_encoders="eyes")
 class Actor(eqx.Module):
-    """The policy's trainable part."""
+    """The policy's trainable part: any convolutions, the hidden layers, any recurrent cell, and the output layer."""
 
     body: Body
     output: Dense
     log_std: Float[Array, " d"]
-    eyes: tuple[ConvEncoder, ...]
-    memory: GRU | None
+    conv_encoders: tuple[ConvEncoder, ...]
+    memory: Cell | None
 
 
+@stored("encoder", "actor")
 class Policy(eqx.Module):
-    """A trained policy. `act` and `stateful` are public; training and export use the same parts that they do."""
+    """A trained policy. `act` and `stateful` are public. Training and export use the same parts that they do."""
 
     encoder: Encoder
     actor: Actor
     action_layout: Layout = eqx.field(static=True)
     family: str = eqx.field(static=True)
+    """The distribution of Box actions."""
     rescale_actions: bool = eqx.field(static=True)
     learn_std: bool = eqx.field(static=True)
     network_name: str | None = eqx.field(static=True)
+    memory_name: str = eqx.field(static=True)
     masked: bool = eqx.field(static=True)
     """Whether it was trained with action masks."""
 
@@ -53,20 +59,20 @@ class Policy(eqx.Module):
         frames = settings.frame_stack or 1
         encoder = Encoder.create(observation, settings.normalise_observations, frames, settings.convolve)
         heads = heads_of(action, settings.distribution, settings.rescale_actions)
-        eyes = tuple(ConvEncoder.create(picture, builder) for picture in encoder.pictures)
-        body = builder.body(encoder.size + sum(eye.width for eye in eyes))
-        memory = GRU.create(body.width, builder) if settings.memory == "gru" else None
+        conv_encoders = tuple(ConvEncoder.create(image, builder) for image in encoder.image_leaves)
+        body = builder.body(encoder.size + sum(conv.width for conv in conv_encoders))
+        memory = create_cell(body.width, builder)
         # With a zero output the first rollout does not depend on the normaliser, which has seen nothing yet.
         output = builder.dense(body.width, sum(head.outputs for head in heads), gain=0)
         normals = sum(head.dimensions for head in heads if isinstance(head, BoxHead) and head.family != "beta")
-        log_std: Any = np.full(normals, np.log(settings.initial_std or INITIAL_STD), np.float32)
-        name = None if settings.network is None else references.name_of(settings.network)
-        actor = Actor(body, output, log_std, eyes, memory)
+        log_std: PyTree = np.full(normals, np.log(settings.initial_std or INITIAL_STD), np.float32)
+        names = settings.network and references.name_of(settings.network), references.name_of(settings.memory)
+        actor = Actor(body, output, log_std, conv_encoders, memory)
         return cls(
-            encoder, actor, action, settings.distribution, settings.rescale_actions, settings.learn_std, name, masked
+            encoder, actor, action, settings.distribution, settings.rescale_actions, settings.learn_std, *names, masked
         )
 
-    def act(self, observation: Any, mask: Any = None, sample: bool = False, *, seed: int | None = None) -> Any:
+    def act(self, observation: PyTree, mask: PyTree = None, sample: bool = False, *, seed: int | None = None) -> PyTree:
         """The action for one raw observation, or a batch of actions for a batch, in the env's own types.
 
         `mask` is true for each legal option of the discrete actions, laid side by side. With `sample` the action
@@ -79,7 +85,7 @@ class Policy(eqx.Module):
             )
         return self.stateful().act(observation, mask, sample, seed=seed)
 
-    def stateful(self) -> StatefulPolicy:
+    def stateful(self) -> "StatefulPolicy":
         """An object with the same `act` and a `reset`, which keeps the memory and the stacked frames."""
         return StatefulPolicy(self)
 
@@ -89,25 +95,34 @@ class Policy(eqx.Module):
 
     @property
     def history(self) -> History:
-        return History(self.encoder.frames, self.actor.memory.width if self.actor.memory else 0)
+        return History(self.encoder.frames, self.actor.memory.state_size if self.actor.memory else 0)
+
+    @property
+    def hidden_size(self) -> int:
+        return self.actor.body.width
+
+    @property
+    def action_size(self) -> int:
+        """The width of `encode_action`."""
+        return sum(head.encoded_size for head in self.heads)
 
     @property
     def heads(self) -> tuple[Head, ...]:
         return heads_of(self.action_layout, self.family, self.rescale_actions)
 
     @property
-    def architecture(self) -> dict[str, Any]:
+    def architecture(self) -> Table:
         """The network settings that rebuild this policy's structure."""
         body = self.actor.body
-        layers: dict[str, Any] = {}
+        layers: Table = {}
         if isinstance(body, MLP):
             layers = {"hidden_sizes": [len(layer.bias) for layer in body.layers], "activation": body.activation}
-        if self.actor.eyes:
-            layers |= {"conv_width": len(self.actor.eyes[0].convolutions[0].bias)}
+        if self.actor.conv_encoders:
+            layers |= {"conv_width": len(self.actor.conv_encoders[0].convolutions[0].bias)}
         return layers | {
             "convolve": self.encoder.convolve,
             "frame_stack": self.encoder.frames,
-            "memory": "gru" if self.actor.memory else "none",
+            "memory": self.memory_name,
             "network": self.network_name,
             "distribution": self.family,
             "learn_std": self.learn_std,
@@ -116,20 +131,20 @@ class Policy(eqx.Module):
         }
 
     def hidden(
-        self, features: Array | None, images: Images, memory: Memory, runs: Sequences | None
+        self, features: Array | None, images: Images, memory: Memory, sequences: Sequences | None
     ) -> tuple[Array, Memory]:
-        """What the output layer reads, and the next memory. The memory is added to the last hidden layer."""
-        hidden = self.actor.body(side_by_side(features, *self.encoder.look(self.actor.eyes, images)))
+        """The last hidden layer, to which any recurrent cell's output is added, and the next recurrent state."""
+        hidden = self.actor.body(side_by_side(features, *self.encoder.embed_images(self.actor.conv_encoders, images)))
         if self.actor.memory is None or memory is None:
             return hidden, None
-        memory = self.actor.memory(hidden, memory, runs)
-        return hidden + memory, memory
+        output, memory = run_cell(self.actor.memory, hidden, memory, sequences)
+        return hidden + output, memory
 
     def outputs(self, view: Arrays) -> tuple[Float[Array, "n outputs"], Memory]:
         hidden, memory = self.hidden(self.encoder(view), self.encoder.images(view), rows_of(view, MEMORY), None)
         return self.actor.output(hidden), memory
 
-    def distribution_from(self, outputs: Float[Array, "n outputs"], mask: Any = None) -> Joint:
+    def distribution_from(self, outputs: Float[Array, "n outputs"], mask: Array | None = None) -> Joint:
         log_std = self.actor.log_std if self.learn_std else jax.lax.stop_gradient(self.actor.log_std)
         parts, start = [], 0
         for head in self.heads:
@@ -138,6 +153,7 @@ class Policy(eqx.Module):
         return Joint(tuple(parts))
 
     def respond(self, view: Arrays) -> tuple[Joint, Memory]:
+        """The action distribution for a batch of centred views, and the next recurrent state."""
         outputs, memory = self.outputs(view)
         return self.distribution_from(outputs, rows_of(view, MASK)), memory
 
@@ -145,7 +161,7 @@ class Policy(eqx.Module):
         return self.respond(view)[0]
 
     def noise(
-        self, key: PRNGKeyArray, shape: tuple[int, ...], antithetic: bool = False, correlation: Any = None
+        self, key: PRNGKeyArray, shape: tuple[int, ...], antithetic: bool = False, correlation: ScalarLike | None = None
     ) -> tuple[Array, ...]:
         """Noise for `shape` samples. Along the first axis it may be mirrored, for a Gaussian, or correlated."""
         keys = [key] if len(self.heads) == 1 else jax.random.split(key)
@@ -153,14 +169,17 @@ class Policy(eqx.Module):
             head.noise(own, shape, antithetic, correlation) for head, own in zip(self.heads, keys, strict=True)
         )
 
-    def describe(self, action: RawAction) -> Float[Array, "n described"]:
-        return jnp.concatenate([head.describe(raw) for head, raw in zip(self.heads, action, strict=True)], axis=1)
+    def encode_action(self, action: RawAction) -> Float[Array, "n encoded"]:
+        """The action as a network's input: Box parts within their bounds, and discrete parts one-hot."""
+        return jnp.concatenate([head.encode(raw) for head, raw in zip(self.heads, action, strict=True)], axis=1)
 
     def overshoot(self, distribution: Joint) -> Array:
+        """The squared distance by which the mean Box action lies beyond its bounds."""
         head = self.heads[0]
         return head.overshoot(distribution.parts[0]) if isinstance(head, BoxHead) else jnp.zeros(())
 
     def to_env(self, action: RawAction) -> Arrays:
+        """Legal actions from raw samples, by squashing, rescaling and clipping."""
         parts = [head.to_env(raw) for head, raw in zip(self.heads, action, strict=True)]
         return {name: array for part in parts for name, array in part.items()}
 
@@ -183,6 +202,50 @@ class Policy(eqx.Module):
         return arrays
 
 
-def rows_of(view: Arrays, key: str) -> Any:
+class StatefulPolicy:
+    """A policy that keeps its stacked frames and recurrent state, for one episode or for a batch of episodes."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._restarts = policy, np.zeros(0, bool)
+        self._past: tuple[Arrays, Memory] | None = None
+
+    def reset(self, done: ArrayLike | None = None) -> None:
+        """Forget the past: call it when an episode ends. For a batch, `done` is true for each row that starts anew."""
+        if done is None:
+            self._past = None
+        elif self._past is not None:
+            if np.size(done) != len(self._restarts):
+                raise UpswingError(f"done has {np.size(done)} entries, but the batch has {len(self._restarts)} rows.")
+            self._restarts = self._restarts | np.ravel(done).astype(bool)
+
+    def act(self, observation: PyTree, mask: PyTree = None, sample: bool = False, *, seed: int | None = None) -> PyTree:
+        """As `Policy.act`. Call it once for each step, in order."""
+        policy, history = self._policy, self._policy.history
+        arrays, batched = read_observation(policy.encoder.layout, observation)
+        rows = len(next(iter(arrays.values())))
+        if self._past is None or not history:
+            view = history.begin(arrays)
+        elif rows != len(self._restarts):
+            raise UpswingError(
+                f"This batch has {rows} rows and the last had {len(self._restarts)}. Call reset() first."
+            )
+        else:
+            view = history.restart(history.follow(self._past[0], arrays, self._past[1]), arrays, self._restarts)
+        key = np.random.SeedSequence(seed).generate_state(2) if sample else None
+        seen = policy.encoder.centred(view) | read_mask(policy.action_layout, policy.masked, observation, mask, rows)
+        actions, memory = decide(policy, seen, key)
+        self._past, self._restarts = (view, memory), np.zeros(rows, bool)
+        actions = policy.in_env_types(actions)
+        return policy.action_layout.join(actions) if batched else policy.action_layout.join_row(actions, 0)
+
+
+@jax.jit
+def decide(policy: Policy, view: Arrays, key: np.ndarray | None) -> tuple[Arrays, Memory]:
+    # An accelerator's default precision would give other actions than a CPU or an ONNX runtime does.
+    with jax.default_matmul_precision("highest"):
+        return policy.decide(view, None if key is None else as_key(key))
+
+
+def rows_of(view: Arrays, key: str) -> Array | None:
     """A view's mask or memory with its leading axes as one, or None."""
     return view[key].reshape(-1, view[key].shape[-1]) if key in view else None

@@ -1,4 +1,4 @@
-"""Images: which leaves are one, how their axes lie, and the convolutions that read them."""
+"""Image observations: recognising them, scaling their pixels, and the convolutional encoder."""
 
 import math
 from typing import NamedTuple
@@ -10,13 +10,14 @@ import numpy as np
 from jaxtyping import Array, Float, Scalar
 
 from upswing.core.spaces import Leaf
+from upswing.core.stored import stored
 from upswing.maths.kernels import convolve, normalised_relu
 from upswing.maths.outliers import LARGEST, UsualRange, compress
 from upswing.networks.layers import Builder, Dense
 
 _LEAST_SIDE, _LEAST_GREY_SIDE = 5, 16
-# From this side on an image is a picture, to be shrunk in strides. Under it, it is a grid in which each cell counts.
-_PICTURE_SIDE, _LARGEST_MAP_SIDE = 36, 12
+# An image with sides this long is shrunk in strides. A smaller one is a grid in which each cell counts.
+_LARGE_SIDE, _LARGEST_MAP_SIDE = 36, 12
 
 
 class ImageLeaf(NamedTuple):
@@ -70,6 +71,7 @@ def channel_extremes(images: Array) -> Float[Array, "n two_channels"]:
     return jnp.clip(extremes.astype(jnp.float32), -LARGEST, LARGEST)
 
 
+@stored("seen", "low", "high")
 class Range(NamedTuple):
     """The least and the greatest value of each channel so far. A uint8 grid may use only 0 to 10 of its 255.
 
@@ -110,8 +112,9 @@ class Range(NamedTuple):
         return jnp.clip(scaled, -1.0, 2.0) if tail is None else compress(scaled, -1.0, 2.0, tail)
 
 
+@stored("convolutions", "projection")
 class ConvEncoder(eqx.Module):
-    """Convolutions and one dense layer. For an 84×84 picture they are those of Mnih et al. 2016."""
+    """Convolutions and one dense layer. For an 84×84 image they are those of Mnih et al. 2016."""
 
     convolutions: tuple[Dense, ...]
     projection: Dense
@@ -119,17 +122,17 @@ class ConvEncoder(eqx.Module):
     """Each convolution's size and stride."""
 
     @classmethod
-    def create(cls, picture: ImageLeaf, builder: Builder) -> "ConvEncoder":
-        sides, channels, base = np.array([picture.height, picture.width]), picture.channels, builder.settings.conv_width
-        is_picture = sides.min() >= _PICTURE_SIDE
+    def create(cls, image: ImageLeaf, builder: Builder) -> "ConvEncoder":
+        sides, channels, base = np.array([image.height, image.width]), image.channels, builder.settings.conv_width
+        is_large = sides.min() >= _LARGE_SIDE
         convolutions: list[Dense] = []
         windows: list[tuple[int, int]] = []
         while not windows or (sides.max() > _LARGEST_MAP_SIDE and sides.min() >= 4):
-            size, stride = (4, 2) if windows else (8, 4) if is_picture else (3, 1)
+            size, stride = (4, 2) if windows else (8, 4) if is_large else (3, 1)
             convolutions.append(builder.dense(size * size * channels, base * (2 if windows else 1), np.sqrt(2)))
             windows.append((size, stride))
             sides, channels = (sides - size) // stride + 1, len(convolutions[-1].bias)
-        projection = builder.dense(int(sides.prod()) * channels, base * (16 if is_picture else 8), np.sqrt(2))
+        projection = builder.dense(int(sides.prod()) * channels, base * (16 if is_large else 8), np.sqrt(2))
         return cls(tuple(convolutions), projection, tuple(windows))
 
     @property

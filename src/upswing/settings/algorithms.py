@@ -1,20 +1,38 @@
-"""The settings of the built-in algorithms. Every float among them also takes a schedule."""
+"""The settings of the built-in algorithms, with their checks. Every float among them also takes a schedule.
 
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+They stand apart from the algorithms so that `--help` and reports need no JAX. Each docstring is a title in `--help`.
+"""
 
+import inspect
+import math
+from dataclasses import dataclass, fields, replace
+from typing import ClassVar, Literal, Self
+
+from upswing.core.errors import SettingError, nearest
+from upswing.core.types import Table
+from upswing.settings.code import load_code
 from upswing.settings.fields import Code, inherited, setting
 from upswing.settings.schedule import Schedule
 
 DEFAULT_ALGORITHM = "penalty-ppo"
+SURROGATES = ("clip", "kl-adaptive", "kl-fixed", "none")
+SURROGATE_ARGUMENTS = ("ratio", "advantage", "kl", "clip_range", "kl_weight")
 
 
 @dataclass(frozen=True)
 class AlgorithmSettings:
     """Every algorithm"""
 
-    network_defaults: ClassVar[dict[str, Any]] = {}
+    network_defaults: ClassVar[Table] = {}
     """The network settings for which it has defaults of its own."""
+    remedies: ClassVar[dict[str, str]] = {
+        "large updates": "learning_rate or epochs",
+        "large KL": "learning_rate or epochs, or set target_kl",
+        "large batch": "num_envs or rollout_steps",
+        "large networks": "hidden_sizes",
+    }
+    """For each problem that a message may report, the settings that it advises to lower."""
+    healthy_clip_fraction: ClassVar[float] = 0.4
 
     num_envs: int = setting(8, "Envs stepped side by side.", at_least=1)
     rollout_steps: int = setting(256, "Steps of each env between updates.", at_least=1)
@@ -25,7 +43,7 @@ class AlgorithmSettings:
     gae_lambda: float = setting(0.95, "GAE's λ: 0 trusts the critic, 1 the rewards.", at_least=0, at_most=1)
     scale_rewards: bool = setting(True, "Divide rewards by the running deviation of the discounted return.")
     clip_rewards: bool = setting(False, "Learn from each reward's sign. Reported returns stay raw.")
-    focus: bool = setting(True, "Make each update in the units of its own rollout, where those are finer.")
+    focus: bool = setting(True, "upswing's own: for each update, standardise features and rewards over its rollout.")
     normalise_advantages: bool = setting(True, "Give advantages zero mean and unit variance.")
     entropy_weight: float = setting(0.0, "The weight of the entropy bonus.", at_least=0)
     noise_correlation: float | None = setting(
@@ -34,11 +52,47 @@ class AlgorithmSettings:
     novelty_weight: float | None = setting(
         None, "The weight of a bonus for unfamiliar states, where 1 matches the scaled rewards.", at_least=0
     )
-    learning_rate: float = setting(Schedule("linear:1e-3:0"), "Adam's step size (in trpo, the critic's).", at_least=0)
+    learning_rate: float = setting(
+        Schedule("linear:1e-3:0"), "The step size (in vpg and trpo, the critic's).", at_least=0
+    )
     epochs: int = setting(10, "Passes over each rollout (in vpg and trpo, the critic's).", at_least=1, at_most=10**6)
     minibatch_size: int = setting(128, "The most samples in one gradient step.", at_least=2)
     max_grad_norm: float | None = setting(0.5, "Clip the gradient to this norm; none for no clip.", above=0)
-    adam_epsilon: float = setting(1e-5, "Adam's ε.", above=0)
+    optimiser: Code = setting("adam", "adam, or a function from a learning rate to an Optax optimiser: optax:adamw.")
+    adam_epsilon: float = setting(1e-5, "The ε of the optimiser adam.", above=0)
+
+    @property
+    def adaptive(self) -> tuple[str, ...]:
+        """The float settings that a rule changes after each update. Each starts at the user's value, and is logged."""
+        return ()
+
+    @property
+    def stored_samples(self) -> int:
+        """How many samples of earlier rollouts it keeps."""
+        return 0
+
+    @property
+    def replayed_samples(self) -> int:
+        """How many of those one update draws."""
+        return 0
+
+    @property
+    def idle_steps(self) -> int:
+        """For how many of a run's first steps the actor stands still."""
+        return 0
+
+    def for_run(self, steps: int) -> Self:
+        """The settings with any defaults filled in that depend on the run's length."""
+        return self
+
+    def validate(self) -> None:
+        """Raise a `SettingError` for settings that cannot work together. It runs before anything compiles."""
+        make = load_code("optimiser", self.optimiser, ("adam",))
+        try:
+            if make and not callable(getattr(make(1e-3), "update", None)):
+                raise TypeError("it gave no optimiser")
+        except Exception as error:
+            raise SettingError(f"optimiser must map a learning rate to an Optax optimiser, but: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -56,6 +110,18 @@ class ProximalSettings(AlgorithmSettings):
     )
     critic_learning_rate: float | None = setting(None, "The critic's step size; none for the actor's.", at_least=0)
     critic_epochs: int = setting(0, "Passes for the critic alone, before the joint ones.", at_least=0, at_most=10**6)
+
+    @property
+    def adaptive(self) -> tuple[str, ...]:
+        return ("kl_weight",) if self.surrogate == "kl-adaptive" else ()
+
+    def validate(self) -> None:
+        super().validate()
+        own = load_code("surrogate", self.surrogate, SURROGATES)
+        for name in inspect.signature(own).parameters if own else ():
+            if name not in SURROGATE_ARGUMENTS:
+                offered, hint = ", ".join(SURROGATE_ARGUMENTS), nearest(name, SURROGATE_ARGUMENTS)
+                raise SettingError(f"A surrogate takes any of {offered}, but not '{name}'. {hint}")
 
 
 @dataclass(frozen=True)
@@ -84,6 +150,31 @@ class PenaltySettings(ProximalSettings):
     freeze_critic_below: float | None = setting(None, "Hold the critic still while td_error is below this.", above=0)
     gradient_penalty: float | None = setting(None, "The weight of Q's squared slope in the critic's loss.", at_least=0)
 
+    @property
+    def adaptive(self) -> tuple[str, ...]:
+        return super().adaptive + (() if self.penalty_rule == "fixed" else ("penalty_weight",))
+
+    @property
+    def freezes(self) -> dict[str, tuple[float, float]]:
+        """For each part that can be frozen, the greatest and the least TD error at which it moves."""
+        limits = {
+            "actor": (self.freeze_actor_above, self.freeze_actor_below),
+            "critic": (self.freeze_critic_above, self.freeze_critic_below),
+        }
+        return {
+            part: (math.inf if above is None else above, 0 if below is None else below)
+            for part, (above, below) in limits.items()
+            if above is not None or below is not None
+        }
+
+    def validate(self) -> None:
+        super().validate()
+        if self.min_penalty_weight > self.max_penalty_weight:
+            raise SettingError("min_penalty_weight must be at most max_penalty_weight.")
+        for part, (above, below) in self.freezes.items():
+            if above <= below:
+                raise SettingError(f"freeze_{part}_above must be over freeze_{part}_below, or the {part} never moves.")
+
 
 @dataclass(frozen=True)
 class PenaltyPPOSettings(PenaltySettings):
@@ -99,7 +190,16 @@ class PenaltyPPOSettings(PenaltySettings):
 class ReplaySettings(PenaltySettings):
     """penalty-ppo-replay"""
 
-    network_defaults: ClassVar[dict[str, Any]] = {"hidden_sizes": (128, 128), "activation": "normalised-relu"}
+    network_defaults: ClassVar[Table] = {"hidden_sizes": (128, 128), "activation": "normalised-relu"}
+    remedies: ClassVar[dict[str, str]] = {
+        "large updates": "learning_rate or update_ratio",
+        "large KL": "learning_rate or update_ratio",
+        "large batch": "num_envs, rollout_steps or update_ratio",
+        "large networks": "hidden_sizes or critic_sizes",
+        "large buffer": "buffer_size",
+    }
+    # The actor follows a smooth critic up to the clip, so half its samples are clipped in a healthy run.
+    healthy_clip_fraction: ClassVar[float] = 0.7
 
     rollout_steps: int = inherited(PenaltySettings, "rollout_steps", 16)
     gamma: float = inherited(PenaltySettings, "gamma", Schedule("linear:0.992:0.997"))
@@ -133,13 +233,40 @@ class ReplaySettings(PenaltySettings):
         at_least=0,
     )
 
+    @property
+    def stored_samples(self) -> int:
+        return self.buffer_size
+
+    @property
+    def replayed_samples(self) -> int:
+        return self.update_ratio * self.num_envs * self.rollout_steps
+
+    @property
+    def idle_steps(self) -> int:
+        return self.warm_up_steps or 0
+
+    def for_run(self, steps: int) -> Self:
+        wanted = self.warm_up_steps
+        if wanted is not None and wanted >= steps:
+            raise SettingError(
+                f"warm_up_steps ({wanted:,}) must be under steps ({steps:,}), or nothing would be learned."
+            )
+        return replace(self, warm_up_steps=min(steps * 6 // 100, 15_000) if wanted is None else wanted)
+
+    def validate(self) -> None:
+        super().validate()
+        if self.returns != "gae":
+            raise SettingError("penalty-ppo-replay replays parts of episodes, so its returns must be gae.")
+        if self.target_kl is not None and self.epochs == 1:
+            raise SettingError("target_kl ends an update between epochs, so it needs epochs over 1.")
+
 
 @dataclass(frozen=True)
 class VPGSettings(AlgorithmSettings):
     """vpg"""
 
     policy_learning_rate: float = setting(
-        Schedule("linear:1e-2:0"), "Adam's step size for the one policy step per rollout.", at_least=0
+        Schedule("linear:1e-2:0"), "The step size of the one policy step per rollout.", at_least=0
     )
 
 
@@ -161,3 +288,13 @@ BUILT_IN: dict[str, type[AlgorithmSettings]] = {
     "penalty-ppo": PenaltyPPOSettings,
     "penalty-ppo-replay": ReplaySettings,
 }
+
+
+def built_in_behind(algorithm: type | Table) -> str | None:
+    """The name of the built-in algorithm that a class derives from, or whose own settings a stored config has."""
+    if isinstance(algorithm, type):
+        return next((name for name, group in BUILT_IN.items() if issubclass(algorithm, group)), None)
+    if algorithm.get("algo") in BUILT_IN:
+        return algorithm["algo"]
+    known = algorithm.keys() | {field.name for field in fields(AlgorithmSettings)}
+    return next((name for name, group in BUILT_IN.items() if all(x.name in known for x in fields(group))), None)

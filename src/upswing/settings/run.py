@@ -1,15 +1,17 @@
 """The settings that do not depend on the algorithm."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
+from upswing.core.types import Table
 from upswing.settings.fields import Code, setting
 
 ENV_SETTINGS = ("env", "eval_env")
-CODE_SETTINGS = ("env", "algo", "network", "surrogate", "eval_env")
+CODE_SETTINGS = ("env", "algo", "network", "memory", "surrogate", "optimiser", "eval_env")
 """Those that may name a file of the user's."""
 PATH_SETTINGS = (*CODE_SETTINGS, "warm_start", "opponent")
 RANDOM_OPPONENT = "random"
+MEMORIES = ("none", "gru", "lstm")
 INITIAL_STD = 0.6
 _INCIDENTAL = (
     "seed", "preset", "checkpoint_every", "report", "tensorboard", "compilation_cache", "workers", "worker_timeout"
@@ -53,7 +55,7 @@ class RunSettings:
 class EnvSettings:
     """Env"""
 
-    env_kwargs: dict[str, Any] = setting({}, "Arguments of the env's constructor, as name=value or a JSON object.")
+    env_kwargs: Table = setting({}, "Arguments of the env's constructor, as name=value or a JSON object.")
     backend: Literal["auto", "gymnasium"] = setting(
         "auto", "auto compiles the built-in JAX version of an id; gymnasium always steps the real env."
     )
@@ -100,7 +102,7 @@ class NetworkSettings:
         at_least=1,
         at_most=1024,
     )
-    memory: Literal["none", "gru"] = setting("none", "A recurrent layer after the hidden ones, as wide as the last.")
+    memory: Code = setting("none", "A recurrent layer after the hidden ones: none, gru, lstm, or your own cell.")
     memory_span: int = setting(32, "Consecutive steps through which the memory's gradient flows.", at_least=1)
     distribution: Literal["gaussian", "squashed", "beta"] = setting("gaussian", "The distribution of Box actions.")
     initial_std: float | None = setting(
@@ -113,6 +115,6 @@ class NetworkSettings:
     rescale_actions: bool = setting(True, "Map the policy's [-1, 1] onto each finite action range.")
 
 
-def without_incidentals(settings: dict[str, Any]) -> dict[str, Any]:
+def without_incidentals(settings: Table) -> Table:
     """Resolved settings, less the seed and those that change no result."""
     return {name: value for name, value in settings.items() if name not in _INCIDENTAL}

@@ -1,20 +1,28 @@
 """Bringing the arrays of a policy or a checkpoint from format version 1 to the present one."""
 
 import re
-from typing import Any, TypeVar
 
 import numpy as np
 
-from upswing.storage.tensors import Tensors, fill_arrays, name_arrays
+from upswing.core.types import Table
+from upswing.storage.tensors import Tensors, Tree, fill_arrays, name_arrays
 
-Tree = TypeVar("Tree")
-
+# Part of a present name, and what it may have been in version 1.
+_FORMER_NAMES = (
+    (".stages.rewards.scaler.", ".rewards."),
+    (".stages.novelty.", ".novelty."),
+    (".optimisers.main.", ".optimiser."),
+    (".optimisers.critic.", ".critic_optimiser."),
+    # These two are VPG's.
+    (".optimisers.actor.", ".actor."),
+    (".optimisers.main.", ".critic."),
+)
 # With these at 0 an encoder subtracts no origin and clips at ±10, as it did in version 1.
-_ZERO_IF_ABSENT = re.compile(r"\.(encoder|privileged)\.(origins\.|tail$|outliers\.)|\.reward_limit\.open_window$")
-_REWARD_LIMIT = "reward_limit.largest"
+_ZERO_IF_ABSENT = re.compile(r"\.(encoder|privileged)\.(origins\.|tail$|outliers\.)|\.rewards\.limit\.open_window$")
+_REWARD_LIMIT = ".stages.rewards.limit.largest"
 
 
-def fill_migrated(template: Tree, header: dict[str, Any], tensors: Tensors, prefix: str) -> Tree:
+def fill_migrated(template: Tree, header: Table, tensors: Tensors, prefix: str) -> Tree:
     """As `fill_arrays`, from a file of any version."""
     if header["format_version"] == 1:
         tensors = _from_version_1(tensors, name_arrays(template, prefix))
@@ -24,12 +32,16 @@ def fill_migrated(template: Tree, header: dict[str, Any], tensors: Tensors, pref
 def _from_version_1(tensors: Tensors, wanted: Tensors) -> Tensors:
     migrated = dict(tensors)
     for name, like in wanted.items():
-        if name in tensors:
+        # A run with one agent had no group names.
+        own = re.sub(r"^(\w+)\.all\.", r"\1.", name) if "episodes.returns" in tensors else name
+        candidates = own, *(own.replace(present, former) for present, former in _FORMER_NAMES)
+        if found := next((candidate for candidate in candidates if candidate in migrated), None):
+            array = migrated.pop(found)
             # Host envs' readings were kept as float32.
-            if (tensors[name].dtype, like.dtype) == (np.float32, np.float64):
-                migrated[name] = tensors[name].astype(np.float64)
+            is_widened = (array.dtype, like.dtype) == (np.float32, np.float64)
+            migrated[name] = array.astype(np.float64) if is_widened else array
         elif _ZERO_IF_ABSENT.search(name):
             migrated[name] = np.zeros_like(like)
-        elif (variance := name.replace(_REWARD_LIMIT, "rewards.moments.variance")) in tensors:
+        elif (variance := own.replace(_REWARD_LIMIT, ".rewards.moments.variance")) in tensors:
             migrated[name] = np.full_like(like, np.sqrt(tensors[variance][0]))
     return migrated

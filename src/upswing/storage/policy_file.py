@@ -1,34 +1,37 @@
 """The policy file: everything from a raw observation to a legal action, with a sample that is checked on load."""
 
-import dataclasses
-import os
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Array
 
 from upswing.core import references
 from upswing.core.errors import StorageError
 from upswing.core.spaces import MEMORY, Arrays, Layout
+from upswing.core.types import PathLike, Table
 from upswing.networks.layers import Builder
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
-from upswing.settings.run import NetworkSettings
+from upswing.settings.fields import Code
+from upswing.settings.run import MEMORIES, NetworkSettings
 from upswing.storage.migration import fill_migrated
 from upswing.storage.run_folder import POLICY, refuse_collection
 from upswing.storage.tensors import Tensors, fill_arrays, name_arrays, read_tensors, write_tensors
 
 FORMAT_VERSION = 2
 _SAMPLE_ROWS = 4
+_CODE = ("network", "memory")
+"""The settings of a policy that may name the user's code."""
 
 
-def save_policy(policy: Policy | Team, path: str | os.PathLike[str]) -> None:
+def save_policy(policy: Policy | Team, path: PathLike) -> None:
     """Write `policy` to one file that `load_policy` opens with no env."""
     write_policy(Path(path), policy, {})
 
 
-def write_policy(path: Path, policy: Policy | Team, origin: dict[str, Any]) -> None:
+def write_policy(path: Path, policy: Policy | Team, origin: Table) -> None:
     if isinstance(policy, Policy):
         header, tensors = _pack(policy, "")
     else:
@@ -38,7 +41,7 @@ def write_policy(path: Path, policy: Policy | Team, origin: dict[str, Any]) -> N
     write_tensors(path, "policy", FORMAT_VERSION, header | {"origin": origin}, tensors)
 
 
-def _pack(policy: Policy, prefix: str) -> tuple[dict[str, Any], Tensors]:
+def _pack(policy: Policy, prefix: str) -> tuple[Table, Tensors]:
     observation = sample_views(policy, _SAMPLE_ROWS)
     outputs, action = _respond(policy, observation, None)
     header = {
@@ -47,23 +50,23 @@ def _pack(policy: Policy, prefix: str) -> tuple[dict[str, Any], Tensors]:
         "architecture": policy.architecture,
         "masked": policy.masked,
     }
-    sample = {"observation": observation, "outputs": outputs, "action": action}
+    sample: Table = {"observation": observation, "outputs": outputs, "action": action}
     return header, name_arrays(policy, f"{prefix}policy") | name_arrays(sample, f"{prefix}sample")
 
 
-def read_origin(path: Path) -> dict[str, Any]:
+def read_origin(path: Path) -> Table:
     return read_tensors(path, "policy", FORMAT_VERSION)[0]["origin"]
 
 
-def rename_network(path: Path, name: str) -> None:
-    """For a policy that was trained beside a copy of the user's network file."""
+def rename_code(path: Path, config: Table) -> None:
+    """Give a policy that was trained beside copies of the user's files the references of its run's `config`."""
     header, tensors = read_tensors(path, "policy", FORMAT_VERSION)
     for own in header.get("groups", [header]):
-        own["architecture"]["network"] = name
+        own["architecture"] |= {name: config[name] for name in _CODE if config.get(name, "").startswith("/")}
     write_tensors(path, "policy", header["format_version"], header, tensors)
 
 
-def policy_path(path: str | os.PathLike[str]) -> Path:
+def policy_path(path: PathLike) -> Path:
     """The file that a run folder or a file's path stands for."""
     path = Path(path).expanduser()
     if not path.exists():
@@ -74,30 +77,33 @@ def policy_path(path: str | os.PathLike[str]) -> Path:
     return path / POLICY if path.is_dir() else path
 
 
-def load_policy(path: str | os.PathLike[str], *, network: Any = None, allow_code: bool = False) -> Any:
+def load_policy(
+    path: PathLike, *, network: Code | None = None, memory: Code | None = None, allow_code: bool = False
+) -> Any:
     """Open a policy file, or a run folder's delivered policy. It is a `Policy`, or a `Team` if groups had one each.
 
-    A policy with your own network needs that code again. Pass it as `network`, or pass `allow_code=True` to import
-    what the file names. Otherwise nothing that a file names is ever run.
+    A policy with your own network or recurrent cell needs that code again. Pass it as `network` or `memory`, or pass
+    `allow_code=True` to import what the file names. Otherwise nothing that a file names is ever run.
     """
     path = policy_path(path)
     header, tensors = read_tensors(path, "policy", FORMAT_VERSION)
+    code = dict(zip(_CODE, (network, memory), strict=True))
     if "groups" not in header:
-        return _unpack(path, header, tensors, "", network, allow_code)
+        return _unpack(path, header, tensors, "", code, allow_code)
     groups = enumerate(header | own for own in header["groups"])
-    policies = {own["name"]: _unpack(path, own, tensors, f"{index}.", network, allow_code) for index, own in groups}
+    policies = {own["name"]: _unpack(path, own, tensors, f"{index}.", code, allow_code) for index, own in groups}
     return Team(policies, tuple((agent, group) for agent, group in header["members"]))
 
 
 def _unpack(
-    path: Path, header: dict[str, Any], tensors: Tensors, prefix: str, network: Any, allow_code: bool
+    path: Path, header: Table, tensors: Tensors, prefix: str, code: dict[str, Code | None], allow_code: bool
 ) -> Policy:
     try:
-        settings = NetworkSettings(**header["architecture"])
-        if settings.network is not None and network is None:
-            _check_permission(path, str(settings.network), allow_code)
-        elif settings.network is not None:
-            settings = dataclasses.replace(settings, network=network)
+        architecture = dict(header["architecture"])
+        for name, given in code.items():
+            if architecture.get(name) not in (None, *MEMORIES):
+                architecture[name] = given or _permitted(path, name, str(architecture[name]), allow_code)
+        settings = NetworkSettings(**architecture)
         layouts = (Layout.from_json(header[role]) for role in ("observation", "action"))
         blank = Policy.create(next(layouts), next(layouts), Builder(settings, None), header["masked"])
         policy, stored = fill_migrated(blank, header, tensors, f"{prefix}policy"), tensors[f"{prefix}sample.outputs"]
@@ -110,7 +116,7 @@ def _unpack(
         if not np.allclose(found, wanted, rtol=0, atol=1e-3 * np.abs(wanted).max() + 1e-6):
             raise StorageError(
                 f"The policy in {path} does not give the sample output that was saved with it. "
-                "If it has a network of your own, that code has changed since."
+                "If it has a network or a recurrent cell of your own, that code has changed since."
             )
     return jax.device_put(policy)
 
@@ -121,7 +127,7 @@ def sample_views(policy: Policy, rows: int) -> Arrays:
     boxes = encoder.moments.mean + np.sqrt(encoder.moments.variance) * rng.normal(
         size=(rows, encoder.moments.mean.size)
     )
-    ranges = {picture.name: own for picture, own in zip(encoder.pictures, encoder.ranges, strict=True)}
+    ranges = {image.name: own for image, own in zip(encoder.image_leaves, encoder.ranges, strict=True)}
     sample = policy.history.begin(encoder.centred(encoder.layout.zeros(rows)))
     for leaf in encoder.layout.leaves:
         shape, size = sample[leaf.name].shape, encoder.frames * leaf.size
@@ -139,18 +145,20 @@ def sample_views(policy: Policy, rows: int) -> Arrays:
     return sample
 
 
-def _check_permission(path: Path, name: str, allow_code: bool) -> None:
+def _permitted(path: Path, setting: str, name: str, allow_code: bool) -> str:
     if references.is_placeholder(name):
-        raise StorageError(f"{path} needs the network {references.short_name(name)}. In Python, pass it as network=.")
+        short = references.short_name(name)
+        raise StorageError(f"{path} needs the {setting} {short}. In Python, pass it as {setting}=.")
     if not allow_code:
         raise StorageError(
-            f"{path} needs the network {name}, and importing it would run that code. "
-            "If you trust it, pass --allow-code (allow_code=True in Python), or pass the network itself as network=."
+            f"{path} needs the {setting} {name}, and importing it would run that code. "
+            f"If you trust it, pass --allow-code (allow_code=True in Python), or pass the code itself as {setting}=."
         )
+    return name
 
 
 @jax.jit
-def _respond(policy: Policy, observation: Arrays, stored_outputs: Any) -> tuple[Any, Arrays]:
+def _respond(policy: Policy, observation: Arrays, stored_outputs: Array | None) -> tuple[Array, Arrays]:
     """The network's outputs, and the action. That comes from the stored outputs, so no near tie can flip it."""
     with jax.default_matmul_precision("highest"):
         outputs, _ = policy.outputs(observation)

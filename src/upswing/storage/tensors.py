@@ -2,22 +2,27 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
+from jaxtyping import Array, PyTree
 
 from upswing.core.errors import StorageError
+from upswing.core.stored import STORED_NAMES
+from upswing.core.types import Table
 from upswing.storage.files import check_version, write_atomically
 
+Tree = TypeVar("Tree")
 Tensors = dict[str, np.ndarray]
 
 
-def write_tensors(path: Path, kind: str, version: int, header: dict[str, Any], tensors: Tensors) -> None:
+def write_tensors(path: Path, kind: str, version: int, header: Table, tensors: Tensors) -> None:
     header = json.loads(json.dumps({**header, "kind": kind, "format_version": version}))
     # safetensors reads an array's memory as it lies, so each must be contiguous.
     tensors = {name: np.require(array, requirements="C") for name, array in tensors.items()}
@@ -25,7 +30,7 @@ def write_tensors(path: Path, kind: str, version: int, header: dict[str, Any], t
     write_atomically(path, safetensors.numpy.save(tensors, {"upswing": text}))
 
 
-def read_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Any], Tensors]:
+def read_tensors(path: Path, kind: str, version: int) -> tuple[Table, Tensors]:
     try:
         with safetensors.safe_open(path, "np") as file:
             header = json.loads((file.metadata() or {}).get("upswing", "{}"))
@@ -44,48 +49,49 @@ def read_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Any], T
     return header, tensors
 
 
-def name_arrays(tree: Any, prefix: str) -> Tensors:
-    """A pytree's arrays by their paths, which unlike positions survive a change in the order of fields."""
-    return {_name(prefix, path): np.asarray(_data(leaf)) for path, leaf in jax.tree.leaves_with_path(tree)}
+def name_arrays(tree: PyTree, prefix: str) -> Tensors:
+    """A pytree's arrays by their stored names."""
+    return {name: np.asarray(_data(x)) for name, x in zip(_names(tree, prefix), jax.tree.leaves(tree), strict=True)}
 
 
-def fill_arrays(template: Any, tensors: Tensors, prefix: str) -> Any:
+def fill_arrays(template: Tree, tensors: Tensors, prefix: str) -> Tree:
     """`template` with each array replaced by its namesake. Raises `ValueError` unless they match one to one."""
     unused = {name for name in tensors if name.startswith(f"{prefix}.") or name == prefix}
-
-    def fill(path: Any, leaf: Any) -> Any:
-        name, wanted = _name(prefix, path), _data(leaf)
+    leaves, structure = jax.tree.flatten(template)
+    for index, name in enumerate(_names(template, prefix)):
         if name not in unused:
             raise ValueError(f"it has no array {name}")
         unused.remove(name)
-        if (tensors[name].shape, tensors[name].dtype) != (wanted.shape, wanted.dtype):
-            found = f"{tensors[name].dtype}{list(tensors[name].shape)}"
-            raise ValueError(f"{name} is {found}, not {wanted.dtype}{list(wanted.shape)}")
-        return (
-            jax.random.wrap_key_data(jnp.asarray(tensors[name]), impl=jax.random.key_impl(leaf))
-            if _is_key(leaf)
-            else tensors[name]
+        leaf, found, wanted = leaves[index], tensors[name], _data(leaves[index])
+        if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
+            raise ValueError(f"{name} is {found.dtype}{list(found.shape)}, not {wanted.dtype}{list(wanted.shape)}")
+        leaves[index] = (
+            jax.random.wrap_key_data(jnp.asarray(found), impl=jax.random.key_impl(leaf)) if _is_key(leaf) else found
         )
-
-    filled = jax.tree.map_with_path(fill, template)
     if unused:
         raise ValueError(f"it has an extra array {min(unused)}")
-    return filled
+    return jax.tree.unflatten(structure, leaves)
 
 
-def _name(prefix: str, path: Any) -> str:
-    return f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}" if path else prefix
+def _names(tree: PyTree, prefix: str) -> Iterator[str]:
+    """Our classes declare their stored names. Dicts, tuples and other people's classes give their own keys."""
+    for path, child in jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree):
+        if not path:
+            yield prefix
+        elif child is not None:
+            key = jax.tree_util.keystr(path, simple=True)
+            yield from _names(child, f"{prefix}.{STORED_NAMES.get(type(tree), {key: key})[key]}")
 
 
-def _is_key(leaf: Any) -> bool:
+def _is_key(leaf: Array) -> bool:
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _data(leaf: Any) -> Any:
+def _data(leaf: Array) -> Array:
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
 
-def _checksum(header: dict[str, Any], tensors: Tensors) -> str:
+def _checksum(header: Table, tensors: Tensors) -> str:
     digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name, array in sorted(tensors.items()):
         digest.update(f"{name}:{array.dtype}:{list(array.shape)}".encode())

@@ -9,7 +9,6 @@ from upswing.analysis.report import Report, report
 from upswing.core.errors import StorageError
 from upswing.core.types import PathLike, Table
 from upswing.jobs.runner import Scheduler, open_executor, open_runner
-from upswing.settings.presets import preset_for
 from upswing.storage import run_folder
 from upswing.storage.run_folder import INDEX
 from upswing.storage.study_folder import FIGURES, SUMMARY_TABLE, StudyEntry, StudyIndex, refuse_foreign, slug, unused
@@ -101,7 +100,7 @@ def _warn_of_uneven_presets(wanted: Study) -> None:
     tuned: dict[str, dict[str, bool]] = {}
     for (env, variant), recipe in wanted.recipes.items():
         config = recipe.config
-        tuned.setdefault(env, {})[variant] = config.run.preset and bool(preset_for(config.env, config.algo))
+        tuned.setdefault(env, {})[variant] = bool(config.preset)
     for env, variants in tuned.items():
         if len(set(variants.values())) > 1:
             names = ", ".join(variant for variant, has_preset in variants.items() if has_preset)

@@ -1,20 +1,27 @@
 """A run's resolved settings: flags over the config file, over the env's preset, over the defaults."""
 
 import dataclasses
-import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from upswing.algorithms.base import Algorithm
-from upswing.algorithms.penalty_ppo_replay import PenaltyPPOReplay
+from upswing.algorithms.algorithm import Algorithm
 from upswing.algorithms.registry import ALGORITHMS, find_algorithm
 from upswing.core import references
 from upswing.core.errors import SettingError, nearest
-from upswing.settings.algorithms import DEFAULT_ALGORITHM
-from upswing.settings.fields import parse_group, settings_of
+from upswing.core.types import EnvLike, PathLike, Table
+from upswing.settings.algorithms import DEFAULT_ALGORITHM, built_in_behind
+from upswing.settings.code import load_code
+from upswing.settings.fields import Code, Group, parse_group, settings_of
 from upswing.settings.presets import preset_for
-from upswing.settings.run import ENV_SETTINGS, INITIAL_STD, RANDOM_OPPONENT, EnvSettings, NetworkSettings, RunSettings
+from upswing.settings.run import (
+    ENV_SETTINGS,
+    INITIAL_STD,
+    MEMORIES,
+    RANDOM_OPPONENT,
+    EnvSettings,
+    NetworkSettings,
+    RunSettings,
+)
 from upswing.storage.config_file import read_config, storable
 from upswing.training.registration import Registration
 
@@ -31,13 +38,17 @@ _FAMILIAR_NAMES = {
     "vf_coef": "value_weight",
     "net_arch": "hidden_sizes",
     "algorithm": "algo",
+    "optimizer": "optimiser",
 }
 
 
 @dataclass(frozen=True)
 class Config:
-    env: Any
-    algo: Any
+    """All of a run's settings, in their four groups. The last group is the algorithm itself."""
+
+    env: EnvLike
+    algo: Code
+    """A built-in algorithm's name, or the user's class or its reference."""
     run: RunSettings
     env_settings: EnvSettings
     network: NetworkSettings
@@ -45,22 +56,27 @@ class Config:
     given: frozenset[str]
     """The settings that the user chose, as opposed to a preset or a default."""
 
-    def values(self) -> dict[str, Any]:
-        values = {"env": self.env, "algo": self.algo}
+    def values(self) -> Table:
+        values: Table = {"env": self.env, "algo": self.algo}
         for group in (self.run, self.env_settings, self.network, self.algorithm):
             values |= {field.name: getattr(group, field.name) for field in dataclasses.fields(group)}
         return values
 
-    def stored(self) -> dict[str, Any]:
+    @property
+    def preset(self) -> Table:
+        """The preset that this run starts from, which may be empty."""
+        return preset_for(self.env, built_in_behind(type(self.algorithm))) if self.run.preset else {}
+
+    def stored(self) -> Table:
         """Every setting, as config.toml holds it. It names an eval_env only if the run has one."""
         absent = ["eval_env"] if self.run.eval_env is None else []
         return {name: storable(value) for name, value in self.values().items() if name not in absent}
 
-    def placeholders(self) -> dict[str, Any]:
+    def placeholders(self) -> Table:
         """The Python objects that config.toml cannot name, and that resuming must be given again."""
         return {name: value for name, value in self.values().items() if references.is_placeholder(storable(value))}
 
-    def unnamed(self) -> dict[str, Any]:
+    def unnamed(self) -> Table:
         """All that another process needs beside config.toml: the placeholders' objects, and what each id stands for."""
         found = {name: Registration.of(value) for name, value in self.values().items() if name in ENV_SETTINGS}
         return self.placeholders() | {name: registration for name, registration in found.items() if registration}
@@ -76,12 +92,13 @@ class Config:
                 "Leave num_envs out, or pass a class or a factory."
             )
         steps = max(current.num_envs * current.rollout_steps // lanes, min(current.rollout_steps, 16))
-        fitted = {"num_envs": lanes} | ({} if "rollout_steps" in self.given else {"rollout_steps": steps})
-        return dataclasses.replace(self, algorithm=current.with_values(fitted))
+        fitted: Table = {"num_envs": lanes} | ({} if "rollout_steps" in self.given else {"rollout_steps": steps})
+        return dataclasses.replace(self, algorithm=dataclasses.replace(current, **fitted))
 
 
-def resolve_config(given: dict[str, Any], file: str | os.PathLike[str] | None = None) -> Config:
-    values = (read_config(Path(file).expanduser()) if file else {}) | {
+def resolve_config(given: Table, file: PathLike | None = None) -> Config:
+    """Parse and check a run's settings. `given` holds its flags or keywords, and `file` is its TOML file."""
+    values: Table = (read_config(Path(file).expanduser()) if file else {}) | {
         name: value.install() if isinstance(value, Registration) else references.anchor(value)
         for name, value in given.items()
     }
@@ -102,9 +119,11 @@ def resolve_config(given: dict[str, Any], file: str | os.PathLike[str] | None = 
     _refuse_unknown(values, groups, algo)
     chosen = frozenset(values)
     if build(RunSettings, values).preset:
-        values = preset_for(env, algo) | values
+        values = preset_for(env, built_in_behind(algorithm_type)) | values
     values = algorithm_type.network_defaults | values
-    run, env_settings, network, algorithm = (build(group, values) for group in groups)
+    run, env_settings = build(RunSettings, values), build(EnvSettings, values)
+    network, algorithm = build(NetworkSettings, values), build(algorithm_type, values)
+    load_code("memory", network.memory, MEMORIES)
     if not run.warm_start:
         network = dataclasses.replace(network, initial_std=network.initial_std or INITIAL_STD)
     elif "initial_std" not in chosen:
@@ -112,8 +131,7 @@ def resolve_config(given: dict[str, Any], file: str | os.PathLike[str] | None = 
     algorithm.validate()
     if run.eval_every is None:
         run = dataclasses.replace(run, eval_every=max(run.steps // 10, 10_000))
-    if isinstance(algorithm, PenaltyPPOReplay):
-        algorithm = algorithm.with_values({"warm_up_steps": _warm_up(algorithm.warm_up_steps, run.steps)})
+    algorithm = algorithm.for_run(run.steps)
     if run.warm_start:
         run = dataclasses.replace(run, warm_start=str(Path(run.warm_start).expanduser().resolve()))
     if env_settings.opponent not in (None, RANDOM_OPPONENT):
@@ -124,18 +142,12 @@ def resolve_config(given: dict[str, Any], file: str | os.PathLike[str] | None = 
     return Config(env, algo, run, env_settings, network, algorithm, chosen)
 
 
-def build(group: type, values: dict[str, Any]) -> Any:
+def build(group: type[Group], values: Table) -> Group:
     """One group of settings, from those of `values` that belong to it."""
     return parse_group(group, values, schedules=issubclass(group, Algorithm))
 
 
-def _warm_up(wanted: int | None, steps: int) -> int:
-    if wanted is not None and wanted >= steps:
-        raise SettingError(f"warm_up_steps ({wanted:,}) must be under steps ({steps:,}), or nothing would be learned.")
-    return min(steps * 6 // 100, 15_000) if wanted is None else wanted
-
-
-def _refuse_unknown(values: dict[str, Any], groups: tuple[type, ...], algo: Any) -> None:
+def _refuse_unknown(values: Table, groups: tuple[type, ...], algo: Code) -> None:
     known = [name for group in groups for name in settings_of(group)]
     for name, value in values.items():
         if name in known:

@@ -88,7 +88,8 @@ class PolicySelector:
         self._best_is_stale = True
 
     def _load(self, file: Path, like: Policy | Team) -> Policy | Team:
-        stored = load_policy(file, network=self._engine.config.network.network)
+        settings = self._engine.config.network
+        stored = load_policy(file, network=settings.network, memory=settings.memory)
         return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(stored))
 
     def forget_training_returns(self) -> None:

@@ -6,10 +6,8 @@ import logging
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from upswing.algorithms.novelty import Novelty
 from upswing.collect.collector import Collected, Collector, CollectorState
 from upswing.collect.compiled import CompiledCollector
 from upswing.collect.episodes import Episodes, follow_episodes
@@ -27,11 +25,7 @@ from upswing.envs.wrappers import require_raw
 from upswing.inference.evaluate import load_opponent, log_restarts, open_for_policy
 from upswing.learning.learner import Learner
 from upswing.learning.state import LearnerState
-from upswing.maths.returns import RewardScaler
-from upswing.networks.agent import Agent
 from upswing.networks.heads import require_resolution
-from upswing.networks.layers import Builder
-from upswing.networks.policy import Policy
 from upswing.storage.checkpoint import Checkpoint, RunState
 from upswing.storage.metrics import read_metrics
 from upswing.storage.run_folder import METRICS
@@ -92,18 +86,13 @@ class Engine:
         return self.learner.first.agent.policy
 
     def create_learner(self, layouts: AgentSpec, lanes: int, resuming: bool, index: int = 0) -> Learner:
-        config, algorithm = self.config, self.config.algorithm.with_values({"num_envs": lanes})
+        config, algorithm = self.config, dataclasses.replace(self.config.algorithm, num_envs=lanes)
         if not resuming:
             require_resolution(layouts.action)
-        builder = Builder(config.network, np.random.default_rng(stream_key(self.seed, Stream.NETWORKS, index)))
-        policy = Policy.create(layouts.policy, layouts.action, builder, masked=bool(layouts.mask))
-        agent = Agent.create(policy, layouts.observation.without(layouts.policy), algorithm.critic_design, builder)
-        rewards = RewardScaler.empty(lanes)
+        first = LearnerState.create(algorithm, config.network, layouts, stream_key(self.seed, Stream.NETWORKS, index))
         if config.run.warm_start and not resuming:
-            agent, moments = warm_start(agent, config.run.warm_start, config.network.initial_std)
-            rewards = rewards._replace(moments=moments or rewards.moments)
-        novelty = None if algorithm.novelty_weight is None else Novelty.create(policy.encoder, lanes, builder)
-        return Learner(algorithm, layouts, LearnerState(agent, None, rewards, novelty), self.clock)
+            first = warm_start(first, config.run.warm_start, config.network.initial_std)
+        return Learner(algorithm, layouts, first, self.clock)
 
     def create_collector(self, policy: Any) -> Collector:
         algorithm = self.config.algorithm
@@ -133,7 +122,9 @@ class Engine:
                 f"{self.source.name} has no {saved_state.METHODS}, so its episodes restart here. "
                 "Learning goes on, but will not match an unbroken run bit for bit."
             )
-        learner = jax.tree.map(_restarted, state.learner, is_leaf=lambda part: isinstance(part, RewardScaler))
+        learner = jax.tree.map(
+            LearnerState.with_episodes_restarted, state.learner, is_leaf=lambda x: isinstance(x, LearnerState)
+        )
         return state._replace(learner=learner, collector=fresh.collector, episodes=fresh.episodes)
 
     def policy(self, state: RunState) -> Any:
@@ -148,9 +139,8 @@ class Engine:
     def key(self, stream: Stream, state: RunState) -> np.ndarray:
         return stream_key(self.seed, stream, state.iteration)
 
-    def correlation(self, state: RunState) -> np.float32 | None:
-        value = self.config.algorithm.coefficients(self.progress(state)).get("noise_correlation")
-        return None if value is None else np.float32(value)
+    def correlation(self, state: RunState) -> float | None:
+        return self.config.algorithm.at(self.progress(state)).noise_correlation
 
     def advance(self, state: RunState) -> tuple[RunState, dict[str, float]]:
         """One rollout and one update."""
@@ -163,7 +153,9 @@ class Engine:
             return self.account(state, collected, None)
         key = self.key(Stream.LEARN, state)
         return self.account(
-            state, collected, self.learner.learn(state.learner, collected.rollout, self.progress(state), key)
+            state,
+            collected,
+            self.learner.learn(self.learner.algorithm.at(self.progress(state)), state.learner, collected.rollout, key),
         )
 
     def account(self, state: RunState, collected: Collected, learned: Any) -> tuple[RunState, dict[str, float]]:
@@ -174,7 +166,7 @@ class Engine:
         learner, warnings = state.learner, state.warnings + collected.warnings
         if learned is not None:
             learner = learned[0]
-            row |= self.learner.read_metrics(learned[1], self.progress(state), step)
+            row |= self.learner.read_metrics(learned, self.progress(state), step)
             warnings += self.learner.warnings(learned, state.step, self.config.algorithm.num_envs)
         row |= self.time_columns() | collected.info
         return RunState(learner, collected.state, running, step, state.iteration + 1, warnings=warnings), row
@@ -223,7 +215,3 @@ class Engine:
         if ours is theirs and evaluated.kind != "compiled":
             raise SettingError("eval_env is the training env itself, and would disturb its episodes. Make a second.")
         return evaluated
-
-
-def _restarted(part: Any) -> Any:
-    return part._replace(discounted=jnp.zeros_like(part.discounted)) if isinstance(part, RewardScaler) else part

@@ -1,4 +1,4 @@
-"""Refusing a run that cannot fit, before anything is allocated."""
+"""Estimating a run's memory, and refusing one that cannot fit before anything is allocated."""
 
 import itertools
 import math
@@ -25,8 +25,8 @@ COMPILER_BYTES = 300 * 10**6
 """What compiling a run's programs leaves in use, whatever their size."""
 
 
-class _Sketcher(Builder):
-    """Its layers have their shapes, and take no memory."""
+class _ShapesOnly(Builder):
+    """Builds layers that have their shapes, and take no memory."""
 
     def dense(self, inputs: int, outputs: int, gain: float) -> Dense:
         zero = np.float32(0)
@@ -37,27 +37,27 @@ def estimate_bytes(config: Config, layouts: AgentSpec, agents: int = 1) -> tuple
     """Roughly what a rollout with its update needs, what the networks need, and what a replay buffer needs."""
     algorithm, network = config.algorithm, config.network
     widths, frames = network.hidden_sizes, network.frame_stack or 1
-    flat, pictures = sort_leaves(layouts.observation, frames, network.convolve)
-    eyes = [ConvEncoder.create(picture, _Sketcher(network, None)) for picture in pictures]
-    features = frames * encoded_size(flat) + sum(eye.width for eye in eyes)
-    patches = sum(map(_largest_layer, pictures, eyes))
-    actions, design, replay = encoded_size(layouts.action.leaves), algorithm.critic_design, algorithm.replay
+    flat, image_leaves = sort_leaves(layouts.observation, frames, network.convolve)
+    conv_encoders = [ConvEncoder.create(image, _ShapesOnly(network, None)) for image in image_leaves]
+    features = frames * encoded_size(flat) + sum(conv.width for conv in conv_encoders)
+    patches = sum(map(_largest_layer, image_leaves, conv_encoders))
+    actions, design = encoded_size(layouts.action.leaves), algorithm.critic_design
     passes = max(design.samples, 1) if design.action_values else 1
     critic_widths = widths if design.normalised_sizes is None else design.normalised_sizes
     widest = max((*widths, *critic_widths), default=0)
     # Observations are held raw twice, encoded twice and shuffled once, and a full-batch pass holds its activations.
     floats = 5 * features + 8 * actions + 32 + widest + passes * (features + actions + widest)
-    floats += (_COPIES_OF_A_REPLAYED_PATCH if replay else _COPIES_OF_A_PATCH) * patches
-    floats += sum(picture.size for picture in pictures)
-    samples = agents * (algorithm.num_envs * algorithm.rollout_steps + (replay.drawn if replay else 0))
+    floats += (_COPIES_OF_A_REPLAYED_PATCH if algorithm.replayed_samples else _COPIES_OF_A_PATCH) * patches
+    floats += sum(image.size for image in image_leaves)
+    samples = agents * (algorithm.num_envs * algorithm.rollout_steps + algorithm.replayed_samples)
     layers = [layer for own in (widths, critic_widths) for layer in itertools.pairwise([features, *own, actions])]
     parameters = sum(a * b for a, b in layers)
     parameters += (1 if design.shared_trunk else 2) * sum(
-        x.weight.size for eye in eyes for x in (*eye.convolutions, eye.projection)
+        x.weight.size for conv in conv_encoders for x in (*conv.convolutions, conv.projection)
     )
     raw = frames * sum(leaf.size * leaf.working_dtype.itemsize for leaf in layouts.observation.leaves)
-    memory = 4 * (widths[-1] if widths else features) * (network.memory != "none")
-    buffer = _COPIES_OF_A_BUFFER * replay.kept * (2 * (raw + memory) + 4 * actions + 8) if replay else 0
+    memory = 4 * (widths[-1] if widths else features) * {"none": 0, "gru": 1}.get(str(network.memory), 2)
+    buffer = _COPIES_OF_A_BUFFER * algorithm.stored_samples * (2 * (raw + memory) + 4 * actions + 8)
     return 4 * floats * samples, 4 * _COPIES_OF_A_PARAMETER * parameters, buffer
 
 
@@ -67,9 +67,8 @@ def refuse_oversized(config: Config, source: OpenEnv, copies: int = 1) -> None:
     algorithm, available, needed = config.algorithm, available_memory(), rollout + networks + buffer + COMPILER_BYTES
     if needed > available or algorithm.num_envs * algorithm.rollout_steps > _MOST_SAMPLES:
         what = "This run" if copies == 1 else f"Running {copies} seeds at once"
-        shape = "num_envs, rollout_steps or update_ratio" if buffer else "num_envs or rollout_steps"
-        sizes = "hidden_sizes" if algorithm.critic_design.normalised_sizes is None else "hidden_sizes or critic_sizes"
-        _, lever = max((rollout, shape), (networks, sizes), (buffer, "buffer_size"))
+        _, problem = max((rollout, "large batch"), (networks, "large networks"), (buffer, "large buffer"))
+        lever = algorithm.remedies[problem]
         raise SettingError(
             f"{what} needs about {_gigabytes(needed)} of memory and {_gigabytes(available)} is free: "
             f"{_gigabytes(rollout)} for a rollout of {algorithm.num_envs:,} envs × {algorithm.rollout_steps:,} steps"
@@ -78,10 +77,10 @@ def refuse_oversized(config: Config, source: OpenEnv, copies: int = 1) -> None:
         )
 
 
-def _largest_layer(picture: ImageLeaf, eye: ConvEncoder) -> int:
+def _largest_layer(image: ImageLeaf, conv: ConvEncoder) -> int:
     """The most numbers that go into or come out of one convolution, for one image."""
-    sides, largest = [picture.height, picture.width], 0
-    for layer, (size, stride) in zip(eye.convolutions, eye.windows, strict=True):
+    sides, largest = [image.height, image.width], 0
+    for layer, (size, stride) in zip(conv.convolutions, conv.windows, strict=True):
         sides = [(side - size) // stride + 1 for side in sides]
         largest = max(largest, math.prod(sides) * max(layer.weight.shape))
     return largest

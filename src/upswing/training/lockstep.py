@@ -14,15 +14,15 @@ from upswing.core.clock import Clock
 from upswing.core.errors import SettingError
 from upswing.core.programs import Program
 from upswing.core.seeding import Stream
-from upswing.learning.learner import centred, learn
+from upswing.learning.learner import learn_traced
 from upswing.training.loop import Loop
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _iterate(scanning: tuple[Any, ...], learning: tuple[Any, ...], *stacked: Any) -> Any:
+@functools.partial(jax.jit, static_argnums=0)
+def _iterate(scanning: tuple[Any, ...], *stacked: Any) -> Any:
     def one_seed(learner: Any, envs: Any, coefficients: Any, collect_key: Any, learn_key: Any, correlation: Any) -> Any:
         scanned = scan_envs(*scanning, learner.agent.policy, envs, collect_key, correlation)
-        return scanned, learn(*learning, coefficients, learner, centred(learner.agent, scanned[1]), learn_key)
+        return scanned, learn_traced(coefficients, learner, scanned[1], learn_key)
 
     return jax.vmap(one_seed)(*stacked)
 
@@ -35,7 +35,7 @@ class Lockstep:
         assert isinstance(first.collector, CompiledCollector)
         if any(loop.config.stored() | {"seed": first.seed} != first.config.stored() for loop in loops):
             raise SettingError("These seeds no longer have the same settings, so they cannot be vmapped.")
-        self._program = Program(_iterate, self._clock, first.collector.scan.static, first.learner.program.static)
+        self._program = Program(_iterate, self._clock, first.collector.scan.static)
         own = ((loop.state.learner, loop.state.collector.arrays) for loop in loops)
         self._states = jax.tree.map(lambda *a: jnp.stack(a), *own)
 
@@ -55,7 +55,7 @@ class Lockstep:
 def _inputs(loop: Loop) -> tuple[Any, ...]:
     engine, state = loop.engine, loop.state
     keys = engine.key(Stream.COLLECT, state), engine.key(Stream.LEARN, state)
-    return engine.learner.coefficients(engine.progress(state)), *keys, engine.correlation(state)
+    return engine.learner.algorithm.at(engine.progress(state)), *keys, engine.correlation(state)
 
 
 def _accept(loop: Loop, outputs: Any, index: int) -> None:

@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from upswing.analysis.gap import Gap
 from upswing.collect.scoring import Evaluation
 from upswing.core.errors import UpswingError
 from upswing.core.spaces import MASK, MASK_KEY, STATE, Arrays, Layout
+from upswing.core.types import Table
+from upswing.learning.stages.rewards import ScaleRewards
 from upswing.learning.state import LearnerState
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
@@ -34,6 +36,8 @@ class Update:
 
 @dataclass(frozen=True)
 class Run:
+    """A run that has ended: its policies, its score and its metrics."""
+
     folder: Path | None
     steps: int
     outcome: str
@@ -49,7 +53,7 @@ class Run:
     best_policy: Policy | Team = field(repr=False)
     """The policy of the best evaluation during training, or the delivered one if there was none."""
     metrics: dict[str, np.ndarray] = field(repr=False)
-    settings: dict[str, Any] = field(repr=False)
+    settings: Table = field(repr=False)
     seconds: dict[str, float] = field(repr=False)
     _learner: LearnerState | None = field(repr=False)
 
@@ -63,14 +67,14 @@ class Run:
         """The delivered policy's mean deterministic return on fresh episodes."""
         return self.evaluation.mean_return if self.evaluation else None
 
-    def value(self, observation: Any) -> float:
+    def value(self, observation: PyTree) -> float:
         """The critic's estimate of the discounted return from one raw observation, in the reward's own units.
 
-        It is an estimate for the last policy, whose critic it is. For a policy that recalls the past, the observation
-        counts as an episode's first.
+        It is an estimate for the last policy, whose critic it is. For a policy with memory or stacked frames, the
+        observation counts as an episode's first.
         """
         encoders = self._learner.agent.encoders if self._learner else ()
-        layout = Layout(tuple(leaf for encoder in encoders if encoder for leaf in encoder.layout.leaves))
+        layout = Layout(tuple(leaf for encoder in encoders for leaf in encoder.layout.leaves))
         if self._learner is None or layout.leaves[-1].name == STATE:
             raise UpswingError("value() needs one shared policy, and no central_critic.")
         arrays, policy = layout.zeros(1), self._learner.agent.policy
@@ -86,4 +90,4 @@ def _value(learner: LearnerState, observation: Arrays) -> jax.Array:
     # A sampled V̂ is noisy, so it is averaged over copies of the state.
     inputs = agent.inputs(jax.tree.map(lambda array: array.repeat(256, axis=0), observation))
     values = agent.state_value(inputs, agent.probes(agent.distribution(inputs), jax.random.key(0)))
-    return values.mean() * learner.rewards.scale
+    return values.mean() * learner.stages[ScaleRewards.name].scaler.scale

@@ -70,9 +70,10 @@ class TeamEngine(Engine):
             if not rollout.valid.any():
                 learners[name] = state.learner[name]
                 continue
-            learners[name], metrics = learned = learner.learn(state.learner[name], rollout, progress, key)
+            learned = learner.learn(learner.algorithm.at(progress), state.learner[name], rollout, key)
+            learners[name] = learned.state
             warnings += learner.warnings(learned, state.step, self.config.algorithm.num_envs)
-            own = episode_columns(ended) | learner.read_metrics(metrics, progress, step)
+            own = episode_columns(ended) | learner.read_metrics(learned, progress, step)
             columns |= own if len(self.learners) == 1 else {f"{column}/{name}": value for column, value in own.items()}
         row = {"step": float(step), **episode_columns(Episodes(*map(np.concatenate, zip(*finished, strict=True))))}
         row |= columns | self.time_columns() | collected.info

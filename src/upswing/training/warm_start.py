@@ -1,5 +1,6 @@
 """Starting a run from another's networks."""
 
+import contextlib
 import dataclasses
 import logging
 from pathlib import Path
@@ -9,36 +10,48 @@ import numpy as np
 
 from upswing.core.errors import SettingError
 from upswing.core.spaces import Layout
-from upswing.maths.statistics import Moments
-from upswing.networks.agent import Agent
+from upswing.learning.stages.rewards import RewardStatistics, ScaleRewards
+from upswing.learning.state import LearnerState
+from upswing.maths.reward_limit import RewardLimit
 from upswing.networks.policy import Policy
+from upswing.settings.run import MEMORIES
 from upswing.storage.checkpoint import Checkpoint
 from upswing.storage.migration import fill_migrated
 from upswing.storage.policy_file import FORMAT_VERSION, policy_path
 from upswing.storage.run_folder import CHECKPOINT
-from upswing.storage.tensors import read_tensors
+from upswing.storage.tensors import Tree, read_tensors
 
-_REWARD_MOMENTS = ".rewards.moments"
+_POLICY_ARRAY = ".agent.policy.actor.output.bias"
 
 
-def warm_start(agent: Agent, source: str, initial_std: float | None) -> tuple[Agent, Moments | None]:
-    """The agent with the source's policy and, where that fits, its critic. Also the reward moments that go with it."""
-    policy = _read_policy(agent.policy, source)
+def warm_start(first: LearnerState, source: str, initial_std: float | None) -> LearnerState:
+    """The state with the source's policy and, where they fit, its critic, reward scale and auxiliary modules."""
+    policy = _read_policy(first.agent.policy, source)
     if initial_std is not None:
         log_std = np.full_like(policy.actor.log_std, np.log(initial_std))
         policy = eqx.tree_at(lambda own: own.actor.log_std, policy, log_std)
-    agent = dataclasses.replace(agent, policy=policy)
+    first = first._replace(agent=dataclasses.replace(first.agent, policy=policy))
     if not (Path(source) / CHECKPOINT).exists():
-        return agent, None
+        return first
     _, header, tensors = Checkpoint.read(Path(source) / CHECKPOINT)
-    # With several agents, the one learner is under the name of its group.
-    learner = next(name for name in tensors if name.endswith(f"{_REWARD_MOMENTS}.mean")).rpartition(_REWARD_MOMENTS)[0]
+    # The one learner's arrays are under the name of its group.
+    learner = next(name for name in tensors if name.endswith(_POLICY_ARRAY)).removesuffix(_POLICY_ARRAY)
+
+    def read(template: Tree, name: str) -> Tree:
+        return fill_migrated(template, header, tensors, f"{learner}.{name}")
+
+    agent, rewards = first.agent, first.stages[ScaleRewards.name]
+    with contextlib.suppress(ValueError):
+        agent = dataclasses.replace(agent, auxiliary_modules=read(agent.auxiliary_modules, "agent.auxiliary"))
     try:
-        moments = fill_migrated(Moments.empty(1), header, tensors, learner + _REWARD_MOMENTS)
-        return dataclasses.replace(fill_migrated(agent, header, tensors, f"{learner}.agent"), policy=policy), moments
+        critic, privileged = read(agent.critic, "agent.critic"), read(agent.privileged, "agent.privileged")
+        moments = read(rewards.scaler.moments, "stages.rewards.scaler.moments")
     except ValueError:
         logging.getLogger("upswing").warning("warm_start has another kind of critic, so this run's starts afresh.")
-        return agent, None
+        return first._replace(agent=agent)
+    limit = RewardLimit.around(float(moments.variance[0]) ** 0.5)
+    stages = first.stages | {ScaleRewards.name: RewardStatistics(limit, rewards.scaler._replace(moments=moments))}
+    return first._replace(agent=dataclasses.replace(agent, critic=critic, privileged=privileged), stages=stages)
 
 
 def _read_policy(ours: Policy, source: str) -> Policy:
@@ -53,7 +66,9 @@ def _read_policy(ours: Policy, source: str) -> Policy:
     if (header["architecture"]["network"] is None) != (ours.network_name is None):
         raise SettingError("warm_start has another network than this run. Give this run the same setting network.")
     for name, value in header["architecture"].items():
-        if name not in ("network", "learn_std") and ours.architecture.get(name) != value:
+        # A user's code may have moved, so only its arrays are compared.
+        is_own_cell = name == "memory" and not {value, ours.memory_name} & set(MEMORIES)
+        if name not in ("network", "learn_std") and not is_own_cell and ours.architecture.get(name) != value:
             raise SettingError(f"warm_start was trained with {name} = {value}. Give this run the same.")
     try:
         return fill_migrated(ours, header, tensors, "policy")

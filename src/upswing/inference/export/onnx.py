@@ -17,8 +17,7 @@ import numpy as np
 from upswing.core.errors import StorageError, UpswingError, describe_exception, import_extra
 from upswing.core.spaces import MASK, MASK_KEY, MEMORY, Leaf
 from upswing.maths.kernels import standard_operations
-from upswing.networks.acting import decide
-from upswing.networks.policy import Policy
+from upswing.networks.policy import Policy, decide
 from upswing.networks.team import Team
 from upswing.storage.files import write_atomically
 from upswing.storage.policy_file import sample_views

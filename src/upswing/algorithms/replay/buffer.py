@@ -1,4 +1,4 @@
-"""The newest rollouts, from which stretches of consecutive steps are drawn."""
+"""The replay buffer: the newest rollouts, from which sequences of consecutive steps are drawn."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray, ScalarLike
 
 from upswing.core.rollout import Rollout
+from upswing.core.stored import stored
 from upswing.maths.reward_limit import cut_rewards
 
 
+@stored("rows", "filled", "next")
 class ReplayBuffer(NamedTuple):
-    """A ring along the time axis. Observations, rewards and bonuses are raw, since their scales go on changing."""
+    """A ring buffer along the time axis. Observations, rewards and bonuses are raw, since their scales change."""
 
     rows: Rollout
     filled: Int[Array, ""]
@@ -26,6 +28,7 @@ class ReplayBuffer(NamedTuple):
 
     def add(self, rollout: Rollout, bonus_weight: ScalarLike | None = None) -> "ReplayBuffer":
         steps, length = len(rollout.reward), len(self.rows.reward)
+        assert rollout.reward_scale is not None
         # No return may run on past a rollout's end: what follows is the oldest row, or a resumed run's new episode.
         new = _kept(rollout)._replace(
             reward=(rollout.reward - _bonus(rollout, bonus_weight)) * rollout.reward_scale,
@@ -45,11 +48,11 @@ class ReplayBuffer(NamedTuple):
         steps: int,
         count: int,
         recency: ScalarLike,
-        reward_scale: ScalarLike,
+        reward_scale: Array,
         bonus_weight: ScalarLike | None = None,
         usual_reward: Array | None = None,
     ) -> Rollout:
-        """`count` stretches as the lanes of a rollout. Each ends u^(1 + recency) of the way back, for a uniform u.
+        """`count` sequences as the lanes of a rollout. Each ends u^(1 + recency) of the way back, for a uniform u.
 
         Rewards are cut to `usual_reward`: one that is replayed hundreds of times needs no headroom to be learned from.
         """
@@ -63,7 +66,7 @@ class ReplayBuffer(NamedTuple):
 
 
 def _bonus(rollout: Rollout, weight: ScalarLike | None) -> ArrayLike:
-    return 0 if weight is None else weight * rollout.bonus
+    return 0 if weight is None or rollout.bonus is None else weight * rollout.bonus
 
 
 def _kept(rollout: Rollout) -> Rollout:

@@ -1,4 +1,4 @@
-"""A bonus for unfamiliar states, by random network distillation (Burda et al. 2019). It wraps any algorithm."""
+"""A bonus for unfamiliar states, by random network distillation (Burda et al. 2019)."""
 
 from typing import NamedTuple
 
@@ -7,10 +7,14 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar, ScalarLike
 
+from upswing.algorithms.algorithm import Algorithm
 from upswing.core.rollout import Rollout
+from upswing.core.stored import stored
+from upswing.learning.stages.stage import Context, Proceed, Stage
 from upswing.maths.adam import AdamState, adam_step
 from upswing.maths.returns import RewardScaler
-from upswing.maths.statistics import shares, weighted_mean
+from upswing.maths.statistics import mean_weights, weighted_mean
+from upswing.networks.agent import Agent
 from upswing.networks.encoder import Encoder, side_by_side
 from upswing.networks.layers import MLP, Builder, Dense
 
@@ -19,6 +23,7 @@ _STEPS, _MINIBATCH, _LEARNING_RATE = 16, 128, 1e-3
 Network = tuple[MLP, Dense]
 
 
+@stored("target", "predictor", "optimiser", "scaler")
 class Novelty(NamedTuple):
     """A predictor learns to copy a fixed random network, and so errs most on states that it has seldom seen."""
 
@@ -29,7 +34,7 @@ class Novelty(NamedTuple):
 
     @classmethod
     def create(cls, encoder: Encoder, lanes: int, builder: Builder) -> "Novelty":
-        size = encoder.size + sum(picture.size for picture in encoder.pictures)
+        size = encoder.size + sum(image.size for image in encoder.image_leaves)
         target, predictor = (
             (builder.normalised_mlp(size, [_WIDTH, _WIDTH]), builder.dense(_WIDTH, _CODE, 1)) for _ in range(2)
         )
@@ -39,12 +44,12 @@ class Novelty(NamedTuple):
     def reward(
         self, encoder: Encoder, rollout: Rollout, gamma: ScalarLike, key: PRNGKeyArray
     ) -> tuple["Novelty", Float[Array, "time lane"], Scalar]:
-        """Itself after learning from the rollout, each step's bonus, and the mean error.
+        """The state after learning from the rollout, each step's bonus, and the mean error.
 
         The bonus is scaled as rewards are. It is centred, or it would pay the agent to put off an episode's end.
         """
-        reached, share = rollout.final_observation, shares(rollout.valid.ravel())
-        pixels = (x.reshape(len(share), -1) for x in encoder.scaled(encoder.images(reached)))
+        reached, weight = rollout.final_observation, mean_weights(rollout.valid.ravel())
+        pixels = (x.reshape(len(weight), -1) for x in encoder.scaled(encoder.images(reached)))
         states = side_by_side(encoder(reached), *pixels)
         code = _apply(self.target, states)
         start, rebuild = ravel_pytree(self.predictor)
@@ -53,16 +58,35 @@ class Novelty(NamedTuple):
             return jnp.mean(jnp.square(_apply(rebuild(vector), states[rows]) - code[rows]), axis=1)
 
         def step(state: tuple[Array, AdamState], rows: Array) -> tuple[tuple[Array, AdamState], None]:
-            gradient = jax.grad(lambda vector: weighted_mean(error(vector, rows), shares(share[rows])))(state[0])
+            gradient = jax.grad(lambda vector: weighted_mean(error(vector, rows), mean_weights(weight[rows])))(state[0])
             return adam_step(state[0], gradient, state[1], _LEARNING_RATE, 1e-8, None), None
 
         errors = error(start, slice(None))
-        mean = weighted_mean(errors, share)
+        mean = weighted_mean(errors, weight)
         bonus = jnp.where(rollout.valid, (errors - mean).reshape(rollout.valid.shape), 0)
         scaler, scale = self.scaler.observe(bonus, rollout.done, rollout.valid, gamma)
-        rows = jax.random.randint(key, (_STEPS, _MINIBATCH), 0, len(share))
+        rows = jax.random.randint(key, (_STEPS, _MINIBATCH), 0, len(weight))
         (vector, optimiser), _ = jax.lax.scan(step, (start, self.optimiser), rows)
         return Novelty(self.target, rebuild(vector), optimiser, scaler), bonus / scale, mean
+
+
+class NoveltyBonus(Stage[Novelty]):
+    """Adds `novelty_weight` times the bonus to the scaled rewards."""
+
+    name = "novelty"
+
+    def applies(self, algorithm: Algorithm) -> bool:
+        return algorithm.novelty_weight is not None
+
+    def init(self, agent: Agent, lanes: int, builder: Builder) -> Novelty:
+        return Novelty.create(agent.policy.encoder, lanes, builder)
+
+    def run(self, state: Novelty, context: Context, proceed: Proceed) -> tuple[Novelty, Context]:
+        algorithm, rollout, key = context.algorithm, context.rollout, jax.random.fold_in(context.key, 2**30)
+        assert algorithm.novelty_weight is not None
+        state, bonus, error = state.reward(context.agent.policy.encoder, rollout, algorithm.gamma, key)
+        rollout = rollout._replace(reward=rollout.reward + algorithm.novelty_weight * bonus, bonus=bonus)
+        return state, proceed(context._replace(rollout=rollout, metrics=context.metrics | {"novelty": error}))
 
 
 def _apply(network: Network, states: Array) -> Array:

@@ -1,0 +1,44 @@
+"""Loss terms and diagnostics that several algorithms share."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jaxtyping import Scalar
+
+from upswing.algorithms.algorithm import Metrics
+from upswing.algorithms.parts.batch import Batch
+from upswing.maths.statistics import explained_variance
+from upswing.networks.agent import Agent
+
+Term = Callable[[Agent, Batch], Scalar]
+Loss = Callable[[Agent, Batch], tuple[Scalar, Metrics]]
+"""A number to minimise, with metrics to log."""
+
+
+def critic_loss(agent: Agent, batch: Batch) -> Scalar:
+    """E[(G − V(s))²], or E[(G − Q(s, a))²] for a Q critic."""
+    return batch.mean(jnp.square(batch.target - agent.prediction(batch.inputs, batch.action)))
+
+
+def with_critic_loss(policy_loss: Loss) -> Loss:
+    """The sum of a policy's loss and the critic's. A term that a subclass adds thus trains whatever it depends on."""
+
+    def loss(agent: Agent, batch: Batch) -> tuple[Scalar, Metrics]:
+        (own, metrics), value_loss = policy_loss(agent, batch), critic_loss(agent, batch)
+        return own + value_loss, metrics | {"value_loss": value_loss}
+
+    return loss
+
+
+def mean_kl(agent: Agent, batch: Batch) -> Scalar:
+    """E[KL(old‖new)]."""
+    return batch.mean(batch.old.kl(agent.distribution(batch.inputs)))
+
+
+def diagnostics(agent: Agent, batch: Batch) -> Metrics:
+    """The metrics that every algorithm logs, for the agent after its update."""
+    return {
+        "kl": mean_kl(agent, batch),
+        "entropy": batch.mean(agent.distribution(batch.inputs).entropy()),
+        "explained_variance": explained_variance(batch.value, batch.target, batch.weight),
+    }

@@ -1,0 +1,1 @@
+"""Penalty PPO with replay, and the parts that it alone uses."""

@@ -1,0 +1,1 @@
+"""The stages around an algorithm's update."""

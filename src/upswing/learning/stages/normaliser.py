@@ -1,0 +1,62 @@
+"""The stage that adds a rollout's observations to the normaliser. Its statistics live in the agent's encoders."""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from upswing.core.spaces import Arrays
+from upswing.learning.outliers import worst_readings
+from upswing.learning.stages.stage import Context, Proceed, Stage
+from upswing.networks.agent import Agent
+from upswing.networks.encoder import Encoder
+from upswing.networks.rewrite import can_rewrite_inputs, rewrite_inputs
+
+
+class UpdateNormaliser(Stage[None]):
+    """The new statistics take effect only after the update, so that the first minibatch's probability ratio is 1."""
+
+    name = "normaliser"
+
+    def run(self, state: None, context: Context, proceed: Proceed) -> tuple[None, Context]:
+        agent, rollout = context.agent, context.rollout
+        worst = (*context.worst_values, *worst_readings(agent, rollout))
+        observed = [encoder.observe(rollout.observation, rollout.valid) for encoder in agent.encoders]
+        # The first rollout is the exception. A policy whose output layer is still zero acts the same under any
+        # statistics, so they can be fitted at once.
+        is_untrained = ~jnp.any(agent.policy.actor.output.weight)
+        during = [
+            jax.tree.map(functools.partial(jnp.where, is_untrained & (old.moments.seen == 0)), new, old)
+            for old, new in zip(agent.encoders, observed, strict=True)
+        ]
+        context = proceed(context._replace(agent=agent.with_encoders(*during), worst_values=worst))
+        agent = zero_new_inputs(context.agent, observed[0])
+        if context.algorithm.focus:
+            agent = keep_mean_output(agent, observed[0], rollout.observation, rollout.valid_rows)
+        return None, context._replace(agent=agent.with_encoders(*observed))
+
+
+def keep_mean_output(agent: Agent, moved: Encoder, observation: Arrays, valid: Float[Array, " n"]) -> Agent:
+    """The agent on the normaliser `moved`, with the same outputs as before at the mean of these observations.
+
+    The running mean drifts for the whole run, and would otherwise drag a learned set point along with it.
+    """
+    before, after = agent.policy.encoder(observation), moved(observation)
+    if before is None or after is None or not can_rewrite_inputs(agent):
+        return agent
+    shift = valid @ (before - after) / jnp.maximum(valid.sum(), 1)
+    return rewrite_inputs(agent, moved, shift, jnp.ones_like(shift))
+
+
+def zero_new_inputs(agent: Agent, moved: Encoder) -> Agent:
+    """The agent with zero weights on each feature that has just varied for the first time.
+
+    Those weights were never trained, and would otherwise change the policy at once, however small the variation.
+    """
+    before = agent.policy.encoder
+    if not (before.normalise and before.moments.mean.size):
+        return agent
+    is_new = (before.moments.seen > 0) & (before.moments.variance == 0) & (moved.moments.variance > 0)
+    return eqx.tree_at(lambda own: own.feature_readers, agent, replace_fn=lambda body: body.ignoring(is_new))
