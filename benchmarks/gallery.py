@@ -100,7 +100,7 @@ def draw_curves(folders: dict[str, list[Path]], path: Path) -> None:
     axes = figure.subplots()
     for (label, runs), colour in zip(folders.items(), ("#d55e00", "#0072b2", "#888888"), strict=False):
         for seed, folder in enumerate(runs):
-            step, _, smooth, *_ = read_record(folder, seed).curve
+            step, smooth, *_ = read_record(folder, seed).curve
             axes.plot(step, smooth, color=colour, linewidth=0.8, label=None if seed else label)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.tick_params(labelsize=7)

@@ -63,7 +63,7 @@ def measures(folder: Path, seed: int) -> dict[str, float]:
     assert record.curve is not None, f"{folder} has not finished"
     curve = {
         "thousand steps to −400, or all that it had": min(record.steps_to(-400), record.steps) / 1000,
-        "best return over 20 episodes": record.curve[3, -1],
+        "best return over 20 episodes": record.curve.best_return[-1],
     }
     return curve | dict(
         zip(("critic's error", "error ÷ deviation", "mean true value"), errors(folder, seed), strict=True)

@@ -9,6 +9,7 @@ A run marked "slower_cpu" there was timed on another machine, and is dotted agai
 import argparse
 import itertools
 import json
+import operator
 import sys
 import tomllib
 from pathlib import Path
@@ -57,7 +58,8 @@ def study_runs(folder: Path) -> list[Run]:
     records = {(arm.env, arm.variant, run.seed): run for arm in gather([folder])[1] for run in arm.records}
     if unfinished := [cell for cell, run in records.items() if run.state != "finished"]:
         sys.exit(f"{folder} has runs that did not finish, and the rest alone would flatter it: {unfinished}")
-    return [as_stored(cell, run.final, run.training, run.curve[[0, 4, 2]]) for cell, run in records.items()]
+    plotted = operator.attrgetter("step", "cpu_seconds", "smoothed_return")
+    return [as_stored(cell, run.final, run.training, plotted(run.curve)) for cell, run in records.items()]
 
 
 def sac_run(env: str, seed: int, budget: int) -> Run:

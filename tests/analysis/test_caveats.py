@@ -114,5 +114,5 @@ def test_curves_leave_compiling_out(column, tmp_path):
         row.append(str(cell))
     (tmp_path / "metrics.csv").write_text("".join(",".join(row) + "\n" for row in rows))
     record = read_record(tmp_path, 0)
-    assert record.curve[5:].tolist() == [pytest.approx([1, 2, 3, 4]), pytest.approx([2, 4, 6, 8])]
+    assert [times.tolist() for times in record.curve[-2:]] == [pytest.approx([1, 2, 3, 4]), pytest.approx([2, 4, 6, 8])]
     assert record.seconds == 5

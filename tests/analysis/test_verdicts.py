@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from upswing.analysis.gather import Arm
-from upswing.analysis.records import Record
+from upswing.analysis.records import RunRecord
 from upswing.analysis.summary import Summary
 from upswing.analysis.verdicts import compare
 from upswing.settings.analysis import AnalysisSettings
@@ -14,7 +14,7 @@ from upswing.settings.analysis import AnalysisSettings
 def summary_of(scores, **analysis):
     """`scores` is [env, variant, seed]."""
     arms = [
-        Arm(f"env{e}", f"v{v}", {}, [Record(Path(), seed, "finished", final=x) for seed, x in enumerate(values)])
+        Arm(f"env{e}", f"v{v}", {}, [RunRecord(Path(), seed, "finished", final=x) for seed, x in enumerate(values)])
         for e, variants in enumerate(scores)
         for v, values in enumerate(variants)
     ]

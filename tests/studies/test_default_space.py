@@ -5,6 +5,7 @@ import pytest
 from small_runs import ROOT
 
 from upswing.algorithms.ppo import PPO
+from upswing.algorithms.registry import ALGORITHMS
 from upswing.extend import setting
 from upswing.settings.schedule import Schedule
 from upswing.studies.default_space import default_space
@@ -54,3 +55,14 @@ def test_a_subclass_keeps_its_parents_space_and_each_kind_of_setting_has_a_range
 def test_what_cannot_matter_is_left_out_and_named(settings, idle):
     space, left = space_of(**settings)
     assert list(left) == idle and not space.keys() & left.keys()
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_a_subclass_of_any_built_in_has_its_parents_space_and_its_own_settings(algo):
+    @dataclass(frozen=True)
+    class Mine(ALGORITHMS[algo]):
+        extra_weight: float = setting(0.5, "", above=0)
+
+    space, left = space_of(algo=Mine, preset=False)
+    assert space.pop("extra_weight")["high"] == 5 and "entropy_weight" in space
+    assert (space, left) == space_of(algo=algo, preset=False)

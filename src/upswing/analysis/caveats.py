@@ -1,4 +1,4 @@
-"""What a reader must know beside a score or a verdict: unequal terms, cut episodes, a gap to training."""
+"""What a reader must know beside a score or a verdict: unequal conditions, cut episodes, a gap to training."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -9,11 +9,11 @@ from upswing.analysis.summary import Row
 from upswing.core import references
 from upswing.settings.run import CODE_SETTINGS
 
-_TERMS = ("steps", "env_kwargs", "max_episode_steps", "eval_env")
+_CONDITIONS = ("steps", "env_kwargs", "max_episode_steps", "eval_env")
 
 
 def of_row(row: Row) -> Iterator[str]:
-    """Whole sentences on one variant's score."""
+    """Sentences on what limits one variant's score."""
     place = f"On {row.arm.env}, "
     if row.capped > 0:
         yield (
@@ -25,32 +25,33 @@ def of_row(row: Row) -> Iterator[str]:
             f"{place}the score of {row.arm.variant} is far from its training return in {len(apart)} of "
             f"{len(row.scored)} runs, such as seed {apart[0].seed}. {apart[0].gap}"
         )
-    for mixture in _mixtures([[row]]):
-        yield f"{place}the runs of {row.arm.variant} {mixture}."
+    for inconsistency in _inconsistencies([[row]]):
+        yield f"{place}the runs of {row.arm.variant} {inconsistency}."
 
 
 def of_comparison(pairs: list[tuple[Row, Row]]) -> Iterator[str]:
     """Sentences to follow a verdict. `pairs` has the two variants' rows on each env."""
     settings = [(one.arm.settings, other.arm.settings) for one, other in pairs]
-    if terms := [term for term in _TERMS if any(differing([{term: x.get(term)} for x in pair]) for pair in settings)]:
-        yield f"They were given different {' and '.join(terms)}."
+    if names := [name for name in _CONDITIONS if any(str(a.get(name)) != str(b.get(name)) for a, b in settings)]:
+        yield f"They were given different {' and '.join(names)}."
     yield from _uneven_presets(pairs)
-    for mixture in _mixtures(pairs):
-        yield f"Their runs {mixture}."
+    for inconsistency in _inconsistencies(pairs):
+        yield f"Their runs {inconsistency}."
     if any(map(_ran_other_code, pairs)):
         yield "Your code was changed between their runs."
     rows = [row for pair in pairs for row in pair]
     for variant in dict.fromkeys(row.arm.variant for row in rows if row.capped > 0):
         yield f"The score of {variant} is cut: some of its episodes were stopped before they ended."
     if len(pairs) == 1 and any(row.terminated > 0 for row in rows):
-        shares = (f"{percent(row.terminated)} for {row.arm.variant}" for row in rows if not math.isnan(row.terminated))
-        yield f"The share of episodes that terminated is {' and '.join(shares)}."
+        each = (f"{percent(row.terminated)} for {row.arm.variant}" for row in rows if not math.isnan(row.terminated))
+        yield f"The share of episodes that terminated is {' and '.join(each)}."
     if left_out := sum(len(row.arm.records) - len(row.scored) for row in rows):
         runs = "1 run with no score is" if left_out == 1 else f"{left_out} runs with no score are"
         yield f"{runs} left out, which may bias this."
 
 
 def _uneven_presets(pairs: list[tuple[Row, Row]]) -> Iterator[str]:
+    """A sentence for each variant that had a tuned preset where the other had none."""
     favoured: dict[str, list[Row]] = {}
     for pair in pairs:
         for row, other in (pair, pair[::-1]):
@@ -62,7 +63,7 @@ def _uneven_presets(pairs: list[tuple[Row, Row]]) -> Iterator[str]:
         yield f"Only {variant} had a preset, tuned for {envs} ({', '.join(names)})."
 
 
-def _mixtures(groups: Iterable[Iterable[Row]]) -> Iterator[str]:
+def _inconsistencies(groups: Iterable[Iterable[Row]]) -> Iterator[str]:
     """The ways in which the runs of any one group were not made alike."""
     found: dict[str, set[str]] = {}
     for rows in groups:
@@ -77,7 +78,10 @@ def _mixtures(groups: Iterable[Iterable[Row]]) -> Iterator[str]:
 
 
 def _ran_other_code(pair: tuple[Row, Row]) -> bool:
-    """Only where both name the same code, since a variant with an algorithm of its own has another digest anyway."""
+    """Whether two variants name the same code but ran different versions of it.
+
+    Variants that name different code, such as an algorithm each, have different digests anyway.
+    """
     named = [{str(row.arm.settings.get(name)) for name in CODE_SETTINGS} for row in pair]
     digests = {record.code for row in pair for record in row.scored if record.code}
     is_code = (references.is_reference(name) or references.is_placeholder(name) for name in named[0] ^ named[1])

@@ -4,30 +4,35 @@ import base64
 import csv
 import io
 import math
-from typing import Any
 
 import jinja2
 
 from upswing.analysis.statistics import Estimate
+from upswing.core.types import Table
 
 
 def number(value: float) -> str:
     if not math.isfinite(value):
         return "–"
-    return (f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.{4 if abs(value) >= 10 else 3}g}").replace(
-        "-", "−"
-    )
+    text = f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.{4 if abs(value) >= 10 else 3}g}"
+    return text.replace("-", "−")
 
 
-def percent(share: float) -> str:
-    return f"{100 * share:.3g}%" if math.isfinite(share) else "–"
+def percent(fraction: float) -> str:
+    return f"{100 * fraction:.3g}%" if math.isfinite(fraction) else "–"
 
 
 def interval(estimate: Estimate) -> str:
     return f"{number(estimate.low)} to {number(estimate.high)}" if math.isfinite(estimate.low) else "–"
 
 
-def as_csv(rows: list[dict[str, Any]]) -> bytes:
+def shortened(name: str, most: int = 44) -> str:
+    """A name for a figure. A long one loses its middle, because names that fraction a start differ at their end."""
+    name = " ".join(name.split())
+    return name if len(name) <= most else f"{name[: most // 2 - 1]}…{name[-most // 2 :]}"
+
+
+def as_csv(rows: list[Table]) -> bytes:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]))
     writer.writeheader()
@@ -35,14 +40,14 @@ def as_csv(rows: list[dict[str, Any]]) -> bytes:
     return text.getvalue().encode()
 
 
-def render(template: str, **values: Any) -> bytes:
+def render(template: str, **values: object) -> bytes:
     pages = jinja2.Environment(loader=jinja2.PackageLoader("upswing.analysis"), autoescape=True, trim_blocks=True)
     pages.filters |= {"number": number, "percent": percent, "interval": interval}
     pages.filters["base64"] = lambda data: base64.b64encode(data).decode()
     return pages.get_template(template).render(**values).encode()
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     if isinstance(value, float):
         return f"{value:.12g}" if math.isfinite(value) else ""
     # A spreadsheet would run such a cell as a formula.

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from upswing.analysis.records import SMOOTHED_EPISODES
+from upswing.analysis.records import SMOOTHED_EPISODES, Columns
 from upswing.analysis.returns import recent_level, typical_change, winsorised, without_spikes
+from upswing.core.types import Table
 
-# As a share of the larger return in size. Exploration costs reward, so a score is expected to be the higher one.
+# A large gap, as a fraction of the return that is larger in size.
+# Exploration costs reward, so a score is expected to be the higher one.
 _LARGE_IF_LOWER, _LARGE_IF_HIGHER = 0.3, 0.5
 _STANDARD_ERRORS = 4
 # One update moves the return by less than this many standard deviations of an episode's.
@@ -18,18 +19,18 @@ _DEVIATIONS_PER_UPDATE, _LEAST_EPISODES = 4, 5
 
 @dataclass(frozen=True)
 class Gap:
+    """A large difference between a run's score and its training return."""
+
     training_return: float
     sampled_return: float
     """The policy's return on the score's env when it draws its actions, as in training."""
     needs_sampling: bool
+    """Whether the policy does well only when it draws its actions."""
     message: str
 
 
 def find_gap(
-    metrics: dict[str, np.ndarray],
-    returns: list[float],
-    play_sampled: Callable[[], list[float]],
-    settings: dict[str, Any],
+    metrics: Columns, returns: list[float], play_sampled: Callable[[], list[float]], settings: Table
 ) -> Gap | None:
     """Compare the score's `returns` with the end of training. `play_sampled` is called only to explain a gap."""
     ended = metrics["episodes"] > 0
@@ -60,12 +61,12 @@ def find_gap(
 
 
 def _early_gap(
-    metrics: dict[str, np.ndarray],
-    returns: list[float],
-    play_sampled: Callable[[], list[float]],
-    settings: dict[str, Any],
+    metrics: Columns, returns: list[float], play_sampled: Callable[[], list[float]], settings: Table
 ) -> Gap | None:
-    """For a curve too short to show its pace. Sampled episodes must be further from it than learning could explain."""
+    """`find_gap` for a curve too short to show its slope.
+
+    Sampled episodes must be further from the curve than learning could explain.
+    """
     rows = np.flatnonzero(metrics["episodes"] > 0)
     if not len(rows) or len(returns) < _LEAST_EPISODES or not _is_current(metrics, settings["num_envs"]):
         return None
@@ -73,7 +74,7 @@ def _early_gap(
     lower = bool(score < curve[-1])
 
     def is_far(value: float, allowance: float) -> bool:
-        """From each of the last two rows, so that one absurd reward makes no gap."""
+        """Whether `value` is far from both of the last two rows, so that one absurd reward makes no gap."""
         distances = (curve[-2:] - value) * (1 if lower else -1)
         large = _LARGE_IF_HIGHER * np.maximum(np.abs(curve[-2:]), abs(value))
         return bool((distances > np.maximum(large, allowance)).all())
@@ -82,7 +83,7 @@ def _early_gap(
     if not is_far(score, rise):
         return None
     sampled = winsorised(np.array(play_sampled()))
-    # The updates since the last episodes that ended were begun.
+    # How many updates there have been since the start of the last episodes that ended.
     lag = (steps[-1] - steps[rows[-1]] + settings["num_envs"] * metrics["episode_length"][rows[-1]]) / steps[0]
     allowance = rise + _DEVIATIONS_PER_UPDATE * np.ceil(lag) * sampled.std()
     if len(sampled) < _LEAST_EPISODES or not is_far(sampled.mean(), allowance):
@@ -90,9 +91,7 @@ def _early_gap(
     return _explained(float(np.mean(returns)), float(curve[-1]), float(sampled.mean()), lower, False, settings)
 
 
-def _explained(
-    score: float, training: float, drawn: float, lower: bool, needs_sampling: bool, settings: dict[str, Any]
-) -> Gap:
+def _explained(score: float, training: float, drawn: float, lower: bool, needs_sampling: bool, settings: Table) -> Gap:
     # This imports SciPy, which the start of a run should not wait for.
     from upswing.analysis.formatting import number
 
@@ -109,13 +108,13 @@ def _explained(
     return Gap(training, drawn, needs_sampling, message)
 
 
-def _is_current(metrics: dict[str, np.ndarray], num_envs: int) -> bool:
-    """False if the episodes under way are far longer than the last that ended, which then say nothing of them."""
+def _is_current(metrics: Columns, num_envs: int) -> bool:
+    """Whether the last returns are recent. They say nothing of episodes under way that are already far longer."""
     last = np.flatnonzero(metrics["episodes"] > 0)[-1]
     return bool(metrics["step"][-1] - metrics["step"][last] <= 2 * num_envs * metrics["episode_length"][last])
 
 
-def _causes(lower: bool, settings: dict[str, Any]) -> list[str]:
+def _causes(lower: bool, settings: Table) -> list[str]:
     causes = ["eval_env is another task than the training env"] if "eval_env" in settings else []
     causes.append("the env changes as it is used, as a curriculum does, and evaluation's copies start afresh")
     causes.append("a seeded reset gives other episodes than an unseeded one")

@@ -4,11 +4,12 @@ import json
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from upswing.analysis.records import Record, read_record
+from upswing.analysis.records import RunRecord, read_record
 from upswing.core import references
 from upswing.core.errors import StorageError
+from upswing.core.types import Table
 from upswing.settings.analysis import AnalysisSettings
 from upswing.settings.run import without_incidentals
 from upswing.storage import run_folder
@@ -20,16 +21,19 @@ _log = logging.getLogger("upswing")
 
 
 class Arm(NamedTuple):
-    """One variant's runs on one env."""
+    """One arm of an experiment: the runs of one variant on one env."""
 
     env: str
     variant: str
-    settings: dict[str, Any]
-    records: list[Record]
+    settings: Table
+    records: list[RunRecord]
 
 
 def gather(folders: Sequence[Path]) -> tuple[str, list[Arm], AnalysisSettings]:
-    """A title, the arms, and the studies' own analysis settings. Where they give an env two values, the first wins."""
+    """Find the runs under `folders`. Gives a title, the arms, and the analysis settings of any studies among them.
+
+    Where two studies give an env different values, the first wins.
+    """
     within = {folder: list(_search(folder.resolve())) for folder in folders}
     found = list(dict.fromkeys(place for places in within.values() for place in places))
     studies = {place: StudyIndex.read(place) for place in found if (place / INDEX).exists()}
@@ -41,16 +45,16 @@ def gather(folders: Sequence[Path]) -> tuple[str, list[Arm], AnalysisSettings]:
     folders = [folder for folder in folders if within[folder]]
     if len(found) == 1 and studies:
         ((root, index),) = studies.items()
-        return index.title, [_arm(root, group) for group in index.entries if group.seeds], index.analysis
+        return index.title, [_arm(root, entry) for entry in index.entries if entry.seeds], index.analysis
     arms, thresholds, random_returns = [], dict[str, float](), dict[str, float]()
     for root, index in studies.items():
         # One study may call an env Tank, and another tank.py:Tank.
-        names, prefix = _short_names({group.env for group in index.entries}), _distinct_name(root, found)
-        for arm in (_arm(root, group) for group in index.entries if group.seeds):
+        names, prefix = _short_names({entry.env for entry in index.entries}), _distinct_name(root, found)
+        for arm in (_arm(root, entry) for entry in index.entries if entry.seeds):
             arms.append(arm._replace(env=names[arm.env], variant=f"{prefix}: {arm.variant}"))
         thresholds = {names[env]: value for env, value in index.analysis.thresholds.items()} | thresholds
         random_returns = {names[env]: value for env, value in index.analysis.random_returns.items()} | random_returns
-    arms += _loose_arms([place for place in found if place not in studies])
+    arms += _arms_outside_studies([place for place in found if place not in studies])
     by_training = {index.analysis.score for index in studies.values()} == {"training"}
     common = AnalysisSettings(None, "training" if by_training else "final", "wall", thresholds, random_returns)
     return ", ".join(folder.resolve().name for folder in folders[:4]) + "…" * (len(folders) > 4), arms, common
@@ -61,13 +65,14 @@ def is_run(folder: Path) -> bool:
     return started and (folder / run_folder.CONFIG).exists()
 
 
-def differing(settings: Sequence[dict[str, Any]]) -> list[str]:
+def differing(settings: Sequence[Table]) -> list[str]:
     """The settings that have more than one value among those who have them."""
     names = dict.fromkeys(name for one in settings for name in one)
     return [name for name in names if len({str(one[name]) for one in settings if name in one}) > 1]
 
 
 def _search(folder: Path) -> Iterator[Path]:
+    """The folders of studies and of single runs under `folder`."""
     if not folder.is_dir():
         raise StorageError(f"There is no folder {folder}.")
     if (folder / INDEX).exists() or is_run(folder):
@@ -84,14 +89,14 @@ def _distinct_name(root: Path, others: list[Path]) -> str:
     return root.name if sum(other.name == root.name for other in others) == 1 else str(root)
 
 
-def _arm(root: Path, group: StudyEntry) -> Arm:
-    def record(seed: int) -> Record:
-        if altered := group.altered(root, seed):
+def _arm(root: Path, entry: StudyEntry) -> Arm:
+    def record(seed: int) -> RunRecord:
+        if altered := entry.altered(root, seed):
             error = f"It was altered after the study made it ({', '.join(altered)}). Move it away to have it run again."
-            return Record(group.run(root, seed), seed, "failed", error)
-        return read_record(group.run(root, seed), seed)
+            return RunRecord(entry.run(root, seed), seed, "failed", error)
+        return read_record(entry.run(root, seed), seed)
 
-    return Arm(group.env, group.variant, group.identity, list(map(record, group.seeds)))
+    return Arm(entry.env, entry.variant, entry.identity, list(map(record, entry.seeds)))
 
 
 def _short_names(names: set[str]) -> dict[str, str]:
@@ -100,26 +105,40 @@ def _short_names(names: set[str]) -> dict[str, str]:
     return {name: one if list(short.values()).count(one) == 1 else name for name, one in short.items()}
 
 
-def _loose_arms(runs: list[Path]) -> list[Arm]:
-    """Runs that differ only in the seed, and not in code or settings, form a variant named after what sets it apart."""
-    groups: dict[str, tuple[dict[str, Any], dict[int, Record]]] = {}
-    configs = {folder: read_config(folder / run_folder.CONFIG) for folder in runs}
-    records = [read_record(folder, stored.get("seed", 0)) for folder, stored in configs.items()]
+def alike_runs(records: list[RunRecord]) -> list[tuple[Table, list[RunRecord]]]:
+    """Sort runs into sets that differ only in the seed. Each comes with its settings, and its code's digest if any."""
+    sets: dict[str, tuple[Table, list[RunRecord]]] = {}
     latest_code: dict[str, str | None] = {}
-    # Of two runs that repeat each other, a finished one is kept.
     for record in sorted(records, key=lambda record: record.state != "finished"):
-        settings = without_incidentals(configs[record.folder])
-        key = json.dumps(settings, sort_keys=True, default=str)
+        settings = without_incidentals(read_config(record.folder / run_folder.CONFIG))
+        key = _spelled(settings)
         # A run that is under way has not yet said which code it has, and has no score to mix with the others.
         code = latest_code[key] = record.code or (None if record.state == "finished" else latest_code.get(key))
-        seeds = groups.setdefault(f"{key}{code}", (settings | ({"code": code[:8]} if code else {}), {}))[1]
-        if (kept := seeds.setdefault(record.seed, record)) is not record:
-            _log.warning(f"{record.folder} repeats the seed and settings of {kept.folder}: left out.")
-    envs, algos = (_short_names({settings[name] for settings, _ in groups.values()}) for name in ("env", "algo"))
+        sets.setdefault(f"{key}{code}", (settings | ({"code": code[:8]} if code else {}), []))[1].append(record)
+    return list(sets.values())
+
+
+def distinguishing(settings: Table, others: list[Table]) -> list[str]:
+    """The names of the `settings` for which any of `others` has another value, or none."""
+    return [name for name in settings if any(_spelled(one.get(name)) != _spelled(settings[name]) for one in others)]
+
+
+def _spelled(value: object) -> str:
+    return json.dumps(value, sort_keys=True, default=str)
+
+
+def _arms_outside_studies(runs: list[Path]) -> list[Arm]:
+    """Runs that differ only in the seed form a variant, which is named after the settings that set it apart."""
+    sets = alike_runs([read_record(folder, read_config(folder / run_folder.CONFIG).get("seed", 0)) for folder in runs])
+    envs, algos = (_short_names({settings[name] for settings, _ in sets}) for name in ("env", "algo"))
     arms = []
-    for settings, seeds in groups.values():
-        rivals = [s for s, _ in groups.values() if (s["env"], s["algo"]) == (settings["env"], settings["algo"])]
-        apart = [name for name, value in settings.items() if any(str(s.get(name)) != str(value) for s in rivals)]
-        words = [algos[settings["algo"]], *(f"{name}={settings[name]}" for name in apart)]
+    for settings, records in sets:
+        seeds: dict[int, RunRecord] = {}
+        # Finished runs come first, so of two that repeat each other a finished one is kept.
+        for record in records:
+            if (kept := seeds.setdefault(record.seed, record)) is not record:
+                _log.warning(f"{record.folder} repeats the seed and settings of {kept.folder}: left out.")
+        others = [s for s, _ in sets if (s["env"], s["algo"]) == (settings["env"], settings["algo"])]
+        words = [algos[settings["algo"]], *(f"{name}={settings[name]}" for name in distinguishing(settings, others))]
         arms.append(Arm(envs[settings["env"]], " ".join(words), settings, [seeds[seed] for seed in sorted(seeds)]))
     return arms

@@ -11,9 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from upswing.analysis.formatting import shortened
+from upswing.analysis.records import Columns
 from upswing.analysis.returns import without_spikes
 
-Columns = dict[str, np.ndarray]
 _BLUE, _ORANGE = "#1f6fb2", "#d9730d"
 
 
@@ -25,7 +26,7 @@ def learning_curve(metrics: Columns, title: str) -> Figure:
     _line(axes, metrics, "eval_return", color=_ORANGE, label="evaluation (deterministic)", marker="o", markersize=4)
     if axes.lines:
         axes.legend(frameon=False, loc="best")
-        _frame_without_spikes(axes)
+        _limit_without_spikes(axes)
     else:
         axes.text(0.5, 0.5, "No episode has ended.", ha="center", transform=axes.transAxes)
     axes.set(xlabel="env steps", ylabel="return")
@@ -34,6 +35,7 @@ def learning_curve(metrics: Columns, title: str) -> Figure:
 
 
 def diagnostics(metrics: Columns, names: list[str]) -> Figure:
+    """A small plot of each named column against env steps, three to a row."""
     rows = math.ceil(len(names) / 3)
     figure = Figure(figsize=(9.6, 2.1 * rows), dpi=110)
     figure.subplots_adjust(0.07, 0.15 / rows, 0.98, 1 - 0.15 / rows, wspace=0.3, hspace=0.45)
@@ -42,12 +44,12 @@ def diagnostics(metrics: Columns, names: list[str]) -> Figure:
         _line(axes, metrics, name, color=_BLUE)
         axes.locator_params(nbins=4)
         axes.tick_params(labelsize=8)
-        _finish(axes, name, size=9)
+        _finish(axes, shortened(name, 32), size=9)
     return figure
 
 
 def as_bytes(figure: Figure, kind: str) -> bytes:
-    """With no date and no random ids, so that the same figure gives the same file."""
+    """A figure as a PNG or an SVG file. It has no date and no random ids, so the same figure gives the same file."""
     buffer = io.BytesIO()
     with matplotlib.rc_context({"svg.hashsalt": "upswing"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
@@ -56,7 +58,7 @@ def as_bytes(figure: Figure, kind: str) -> bytes:
 
 
 def plain_text() -> contextlib.AbstractContextManager[None]:
-    """Within this, a name between dollar signs is not taken for mathematics."""
+    """A context in which text between dollar signs is not taken for mathematics."""
     return matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9})
 
 
@@ -67,8 +69,8 @@ def _line(axes: Axes, metrics: Columns, name: str, **style: object) -> None:
         axes.plot(metrics["step"][present], metrics[name][present], **style)  # type: ignore[arg-type]
 
 
-def _frame_without_spikes(axes: Axes) -> None:
-    """One absurd reward leaves the picture, and does not flatten the rest of it."""
+def _limit_without_spikes(axes: Axes) -> None:
+    """Set the y range without outliers, so that one absurd reward does not flatten the rest of the curve."""
     usual = np.concatenate([without_spikes(np.asarray(line.get_ydata())) for line in axes.lines])
     if span := np.ptp(usual):
         axes.set_ylim(usual.min() - span / 20, usual.max() + span / 20)

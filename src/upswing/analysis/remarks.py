@@ -1,12 +1,12 @@
 """What must be said wherever one run's score is shown."""
 
-from typing import Any
+from upswing.core.types import Table
 
 _MOST_NAMES = 8
 
 
-def on_score(summary: dict[str, Any]) -> list[str]:
-    """Short phrases from a run's summary. One from upswing 0.1 has none."""
+def on_score(summary: Table) -> list[str]:
+    """Short phrases on how the score's episodes ended, from a run's summary. One from upswing 0.1 gives none."""
     phrases = []
     if summary.get("terminated") is not None:
         phrases.append(f"{100 * summary['terminated']:.3g}% terminated")
@@ -16,6 +16,7 @@ def on_score(summary: dict[str, Any]) -> list[str]:
 
 
 def on_constant_inputs(names: list[str]) -> str | None:
+    """A sentence on the observation elements that never varied, if there are any."""
     if not names:
         return None
     more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""

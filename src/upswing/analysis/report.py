@@ -2,11 +2,9 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -18,6 +16,7 @@ from upswing.analysis.run_report import write_run_report
 from upswing.analysis.summary import Summary
 from upswing.analysis.verdicts import Comparison, compare
 from upswing.core.errors import SettingError, StorageError
+from upswing.core.types import PathLike, Table
 from upswing.settings.analysis import parse_analysis
 from upswing.storage import run_folder
 from upswing.storage.files import write_atomically
@@ -31,17 +30,19 @@ _MARK = b'<meta name="generator" content="upswing">'
 
 @dataclass(frozen=True)
 class Report:
+    """What `report` wrote and found."""
+
     page: Path
     findings: list[str]
     """Whether the data shows each difference, and then the `caveats`. For a single run, what looks unhealthy."""
-    rows: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    rows: list[Table] = field(default_factory=list, repr=False)
     """The rows of summary.csv."""
     failures: dict[Path, str] = field(default_factory=dict)
     caveats: list[str] = field(default_factory=list, repr=False)
     """Each score that is cut, is far from its training return, or mixes runs which were not made alike."""
 
 
-def report(*folders: str | os.PathLike[str], out: str | os.PathLike[str] | None = None, **analysis: Any) -> Report:
+def report(*folders: PathLike, out: PathLike | None = None, **analysis: object) -> Report:
     """Report on a run, a study, or any folders that hold some.
 
     The files go to `out`, or else to the one folder given, or else to ./report. The keywords are those of a study's
@@ -66,7 +67,7 @@ def _write(summary: Summary, out: Path) -> Report:
     comparisons, overall = compare(summary), summary.overall()
     names = {"overall"}
 
-    def save(name: str, draw: Callable[..., Figure], *arguments: Any) -> bytes:
+    def save(name: str, draw: Callable[..., Figure], *arguments: object) -> bytes:
         with plots.plain_text():
             figure = draw(summary, *arguments)
             drawn = {kind: plots.as_bytes(figure, kind) for kind in ("png", "svg")}
@@ -104,8 +105,8 @@ def _write(summary: Summary, out: Path) -> Report:
     return Report(out / run_folder.REPORT, [one.sentence for one in comparisons] + warnings, rows, failures, warnings)
 
 
-def _table(summary: Summary, comparisons: list[Comparison]) -> list[dict[str, Any]]:
-    """It has no times, so the same runs always give the same bytes."""
+def _table(summary: Summary, comparisons: list[Comparison]) -> list[Table]:
+    """The rows of summary.csv. They hold no times, so the same runs always give the same bytes."""
     against_baseline = {(one.env, one.variant): one for one in comparisons if one.against == summary.baseline}
     rows = []
     for task in summary.tasks:

@@ -1,4 +1,4 @@
-"""Reading a run's training returns, so that one absurd reward does not change the reading."""
+"""Robust statistics of a run's returns, which one absurd reward does not change."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class Level(NamedTuple):
 
 
 def recent_level(returns: np.ndarray, counts: np.ndarray, episodes: int) -> Level | None:
-    """Of the last rows that hold `episodes` episodes. None if the run has not had that many."""
+    """The level of the last rows that hold `episodes` episodes, or None if the run has not had that many."""
     ended = counts > 0
     rows = max(int(np.searchsorted(np.cumsum(counts[ended][::-1]), episodes)) + 1, _LEAST_ROWS)
     recent = returns[ended][-rows:]
@@ -25,12 +25,12 @@ def recent_level(returns: np.ndarray, counts: np.ndarray, episodes: int) -> Leve
 
 
 def typical_change(returns: np.ndarray) -> float:
-    """From one update to the next. For a steady return with normal noise, this is about its standard deviation."""
+    """The median change from one update to the next. For a steady return it is about the noise's deviation."""
     return float(np.median(np.abs(np.diff(returns)))) if len(returns) > 1 else 0.0
 
 
 def without_spikes(returns: np.ndarray) -> np.ndarray:
-    """A value that is further from its neighbours than several times the whole curve's range takes their median."""
+    """Replace a value by its neighbours' median, if it is further from it than several times the curve's range."""
     if len(returns) < 5:
         return returns
     smooth = np.median(np.lib.stride_tricks.sliding_window_view(np.pad(returns, 2, "reflect"), 5), axis=1)
@@ -41,7 +41,7 @@ def without_spikes(returns: np.ndarray) -> np.ndarray:
 
 
 def winsorised(values: np.ndarray) -> np.ndarray:
-    """The lowest and the highest value are each replaced by the next."""
+    """The values, with the lowest and the highest each replaced by the next."""
     ordered = np.sort(values)
     return np.clip(values, ordered[1], ordered[-2]) if len(values) > 2 else values
 

@@ -58,7 +58,7 @@ def decidable(least_p_values: Sequence[float]) -> list[bool]:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted so that the chance of any false finding among them is at most the level (Holm 1979)."""
+    """The p-values, adjusted so that the chance of any false finding among them is at most the level (Holm 1979)."""
     order, adjusted = np.argsort(p_values), np.empty(len(p_values))
     adjusted[order] = np.maximum.accumulate(np.sort(p_values) * np.arange(len(order), 0, -1))
     return np.minimum(adjusted, 1).tolist()

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from upswing.analysis.formatting import shortened
 from upswing.analysis.records import SMOOTHED_EPISODES
 from upswing.analysis.statistics import Estimate, mean_band
 from upswing.analysis.summary import Overall, Row, Summary, Task
@@ -14,27 +15,32 @@ from upswing.analysis.summary import Overall, Row, Summary, Task
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Dashes take over when they run out.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _DASHES = ("-", "--", ":", "-.")
-_MOST_CURVES, _MOST_ROWS, _POINTS, _LONGEST_LABEL = 12, 60, 100, 44
-_TIME_AXES = {"wall": (5, "seconds, without compiling"), "cpu": (6, "CPU seconds, without compiling")}
+_MOST_CURVES, _MOST_ROWS, _POINTS = 12, 60, 100
+_TIME_AXES = {
+    "wall": ("seconds_without_compiling", "seconds, without compiling"),
+    "cpu": ("cpu_seconds_without_compiling", "CPU seconds, without compiling"),
+}
 _WIDTH, _INCHES_PER_LETTER = 4.6, 0.066
 
 
 def curves(summary: Summary, task: Task, against_time: bool) -> Figure:
+    """Each variant's mean learning curve on one env, with its 95% band over seeds."""
     rows = [row for row in _leading(summary, task, _MOST_CURVES) if row.curves]
-    labels = [*(_label(row.arm.variant) for row in rows), "threshold"]
-    figure, axes = _frame(0.85, 0.55 + _text_width(labels), 3.3)
-    place, axis_name = _TIME_AXES[summary.settings.time] if against_time else (0, "env steps")
+    labels = [*(shortened(row.arm.variant) for row in rows), "threshold"]
+    figure, axes = _new_figure(0.85, 0.55 + _text_width(labels), 3.3)
+    field, axis_name = _TIME_AXES[summary.settings.time] if against_time else ("step", "env steps")
     lines = []
     for row in rows:
-        along = [curve[place] for curve in row.curves]
+        along = [getattr(curve, field) for curve in row.curves]
         grid = np.linspace(max(x[0] for x in along), max(x[-1] for x in along), _POINTS)
-        mean, half = mean_band(np.array([np.interp(grid, x, c[2]) for x, c in zip(along, row.curves, strict=True)]))
+        returns = [np.interp(grid, x, curve.smoothed_return) for x, curve in zip(along, row.curves, strict=True)]
+        mean, half = mean_band(np.array(returns))
         (colour, dash), marker = _style(summary, row.arm.variant), "" if grid[-1] > grid[0] else "o"
         lines += axes.plot(grid, mean, color=colour, linestyle=dash, linewidth=1.4, marker=marker)
         axes.fill_between(grid, mean - half, mean + half, color=colour, alpha=0.15, linewidth=0)
     if rows:
         # At few seeds an interval can dwarf the data, and the data set the range.
-        seen = np.concatenate([curve[2] for row in rows for curve in row.curves])
+        seen = np.concatenate([curve.smoothed_return for row in rows for curve in row.curves])
         margin = 0.06 * float(np.ptp(seen)) or 1
         axes.set_ylim(seen.min() - margin, seen.max() + margin)
         lines.append(axes.axhline(task.threshold, color="grey", linewidth=0.7, linestyle=":"))
@@ -49,6 +55,7 @@ def curves(summary: Summary, task: Task, against_time: bool) -> Figure:
 
 
 def scores(summary: Summary, task: Task) -> Figure:
+    """Each variant's mean score on one env, with its interval and its seeds."""
     rows = _leading(summary, task, _MOST_ROWS)
     figure, axes = _estimates(summary, [(row.arm.variant, row.mean, row.capped > 0) for row in rows])
     places = [index + 0.25 for index, row in enumerate(rows) for _ in row.scores]
@@ -59,7 +66,7 @@ def scores(summary: Summary, task: Task) -> Figure:
 
 
 def overall(summary: Summary, entries: list[Overall]) -> Figure:
-    """Published scores are means, so beside them the mean is shown."""
+    """Each variant's interquartile mean across envs. Beside published scores, which are means, it shows the mean."""
     entries, published = entries[:_MOST_ROWS], bool(summary.settings.published)
     shown = [(e.variant, e.mean if published else e.interquartile_mean, e.is_cut) for e in entries]
     figure, axes = _estimates(summary, shown)
@@ -72,8 +79,8 @@ def overall(summary: Summary, entries: list[Overall]) -> Figure:
 
 
 def _estimates(summary: Summary, entries: Sequence[tuple[str, Estimate, bool]]) -> tuple[Figure, Axes]:
-    labels = [_label(variant) + " (cut)" * is_cut for variant, _, is_cut in entries]
-    figure, axes = _frame(0.3 + _text_width(labels), 0.3, 1.1 + 0.27 * len(entries))
+    labels = [shortened(variant) + " (cut)" * is_cut for variant, _, is_cut in entries]
+    figure, axes = _new_figure(0.3 + _text_width(labels), 0.3, 1.1 + 0.27 * len(entries))
     colours = [_style(summary, variant)[0] for variant, *_ in entries]
     value, low, high = np.array([estimate for _, estimate, _ in entries]).reshape(-1, 3).T
     axes.hlines(range(len(entries)), low, high, colors=colours, linewidth=2)
@@ -83,8 +90,8 @@ def _estimates(summary: Summary, entries: Sequence[tuple[str, Estimate, bool]]) 
     return figure, axes
 
 
-def _frame(left: float, right: float, height: float) -> tuple[Figure, Axes]:
-    """Margins in inches. An automatic layout would draw everything twice."""
+def _new_figure(left: float, right: float, height: float) -> tuple[Figure, Axes]:
+    """A figure with these margins and this height, in inches. An automatic layout would draw everything twice."""
     width = left + _WIDTH + right
     figure = Figure(figsize=(width, height), dpi=200)
     axes = figure.add_axes((left / width, 0.55 / height, _WIDTH / width, 1 - 0.9 / height))
@@ -98,7 +105,7 @@ def _title(axes: Axes, subject: str, rows: list[Row], hidden: int) -> None:
     seeds, steps = [len(row.scored) for row in rows], [round(row.steps) for row in rows if row.scored]
     size = f" ({_span(seeds)} seeds, {_span(steps)} steps)" if steps else ""
     more = f", {hidden} more not shown" if hidden else ""
-    axes.set_title(f"{_label(subject)}{size}{more}", fontsize=9, loc="left", y=1)
+    axes.set_title(f"{shortened(subject)}{size}{more}", fontsize=9, loc="left", y=1)
 
 
 def _leading(summary: Summary, task: Task, most: int) -> list[Row]:
@@ -116,12 +123,6 @@ def _style(summary: Summary, variant: str) -> tuple[str, str]:
 
 def _span(values: list[int]) -> str:
     return f"{min(values):,}" if min(values) == max(values) else f"{min(values):,} to {max(values):,}"
-
-
-def _label(name: str) -> str:
-    """A long name loses its middle, because names that share a start differ at their end."""
-    name, half = " ".join(name.split()), _LONGEST_LABEL // 2
-    return name if len(name) <= _LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"
 
 
 def _text_width(labels: list[str]) -> float:

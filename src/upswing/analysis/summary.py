@@ -1,14 +1,12 @@
 """The numbers of a comparison: per env and variant, and across envs."""
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from upswing.analysis import statistics
 from upswing.analysis.gather import Arm
-from upswing.analysis.records import Record
 from upswing.analysis.statistics import Estimate
 from upswing.core.errors import SettingError, nearest
 from upswing.settings.analysis import AnalysisSettings
@@ -16,75 +14,44 @@ from upswing.settings.analysis import AnalysisSettings
 _THRESHOLD_FRACTION = 0.9
 
 
-@dataclass(frozen=True)
 class Row:
-    arm: Arm
-    scored: list[Record]
-    scores: np.ndarray
-    played: list[Record]
-    """Those whose score is from evaluation episodes, and which say how those ended."""
+    """The scores of one variant on one env, which make a row of the report's table. `score` is final or training."""
 
-    @classmethod
-    def of(cls, arm: Arm, score: str) -> "Row":
-        scored = [record for record in arm.records if math.isfinite(getattr(record, score))]
-        played = [record for record in scored if score == "final" and not math.isnan(record.capped)]
-        return cls(arm, scored, np.array([getattr(record, score) for record in scored]), played)
-
-    @property
-    def seeds(self) -> list[int]:
-        return [record.seed for record in self.scored]
-
-    @property
-    def mean(self) -> Estimate:
-        return statistics.mean_of_means([self.scores]) if self.scored else Estimate(math.nan)
-
-    @property
-    def median(self) -> float:
-        return _median(self.scores.tolist())
-
-    @property
-    def steps(self) -> float:
-        return _median([record.steps for record in self.scored])
-
-    @property
-    def seconds(self) -> float:
-        return _median([record.seconds for record in self.scored])
-
-    @property
-    def episodes(self) -> int:
-        return sum(record.episodes for record in self.played)
-
-    @property
-    def capped(self) -> float:
-        return sum(record.capped for record in self.played) if self.played else math.nan
-
-    @property
-    def terminated(self) -> float:
-        return float(np.mean([record.terminated for record in self.played])) if self.played else math.nan
-
-    @property
-    def preset(self) -> tuple[str, ...] | None:
-        return next((record.preset for record in self.scored if record.preset is not None), None)
-
-    @property
-    def curves(self) -> list[np.ndarray]:
-        return [record.curve for record in self.arm.records if record.curve is not None]
+    def __init__(self, arm: Arm, score: str) -> None:
+        self.arm = arm
+        self.curves = [record.curve for record in arm.records if record.curve is not None]
+        self.scored = scored = [record for record in arm.records if math.isfinite(getattr(record, score))]
+        self.scores = np.array([getattr(record, score) for record in scored])
+        self.seeds = [record.seed for record in scored]
+        self.mean = statistics.mean_of_means([self.scores]) if scored else Estimate(math.nan)
+        self.median = _median(self.scores.tolist())
+        self.steps = _median([record.steps for record in scored])
+        self.seconds = _median([record.seconds for record in scored])
+        self.preset = next((record.preset for record in scored if record.preset is not None), None)
+        self.played = played = [record for record in scored if score == "final" and not math.isnan(record.capped)]
+        """The runs whose score is from evaluation episodes, and which say how those ended."""
+        self.episodes = sum(record.episodes for record in played)
+        self.capped = sum(record.capped for record in played) if played else math.nan
+        self.terminated = float(np.mean([record.terminated for record in played])) if played else math.nan
 
     def count(self, state: str) -> int:
         return sum(record.state == state for record in self.arm.records)
 
     def steps_to(self, threshold: float) -> tuple[int, int, float]:
-        """How many runs reached it, of how many, and the median steps. One that failed or fell short takes for ever."""
+        """How many runs reached `threshold`, out of how many, and the median steps, with infinity for the rest."""
         steps = [record.steps_to(threshold) for record in self.arm.records if record.state != "unfinished"]
         return sum(map(math.isfinite, steps)), len(steps), _median(steps)
 
 
 class Task(NamedTuple):
+    """One env's rows by variant, and the training return that counts as solving it."""
+
     env: str
     rows: dict[str, Row]
     threshold: float
     zero: float
     one: float
+    """`zero` and `one` are the scores that normalise to 0 and 1."""
 
     def normalised(self, variant: str) -> np.ndarray:
         return (self.rows[variant].scores - self.zero) / (self.one - self.zero or 1)
@@ -94,6 +61,8 @@ class Task(NamedTuple):
 
 
 class Overall(NamedTuple):
+    """One variant's normalised scores across all envs."""
+
     variant: str
     runs: int
     mean: Estimate
@@ -103,19 +72,21 @@ class Overall(NamedTuple):
 
 
 class Summary:
+    """All the rows of a report, sorted by env."""
+
     def __init__(self, title: str, arms: list[Arm], settings: AnalysisSettings) -> None:
         self.title, self.settings = title, settings
         self.variants = list(dict.fromkeys(arm.variant for arm in arms))
         rows: dict[str, dict[str, Row]] = {}
         for arm in arms:
-            rows.setdefault(arm.env, {})[arm.variant] = Row.of(arm, settings.score)
+            rows.setdefault(arm.env, {})[arm.variant] = Row(arm, settings.score)
         check_names(settings, list(rows), self.variants)
         self.baseline = settings.baseline or self.variants[0]
         self.tasks = [_task(env, by_variant, settings) for env, by_variant in rows.items()]
         self.rows = [row for task in self.tasks for row in task.rows.values()]
 
     def overall(self) -> list[Overall]:
-        """Only for variants that have a score on every env."""
+        """The scores across envs, for each variant that has a score on every one."""
         found = []
         for variant in self.variants if len(self.tasks) > 1 else ():
             if all(task.has(variant) for task in self.tasks):
@@ -128,6 +99,7 @@ class Summary:
 
 
 def check_names(settings: AnalysisSettings, envs: list[str], variants: list[str]) -> None:
+    """Refuse analysis settings that name an env or a variant which does not exist."""
     named_variants = [*filter(None, [settings.baseline]), *settings.published]
     for kind, names, known in (
         ("variant", named_variants, variants),
@@ -140,7 +112,8 @@ def check_names(settings: AnalysisSettings, envs: list[str], variants: list[str]
 
 def _task(env: str, rows: dict[str, Row], settings: AnalysisSettings) -> Task:
     scores = np.concatenate([row.scores for row in rows.values()]).tolist()
-    ends = [np.mean([curve[2, [0, -1]] for curve in row.curves], axis=0) for row in rows.values() if row.curves]
+    returns = [[curve.smoothed_return[[0, -1]] for curve in row.curves] for row in rows.values() if row.curves]
+    ends = [np.mean(first_and_last, axis=0) for first_and_last in returns]
     start, best = (float(np.mean(ends, axis=0)[0]), float(np.max(ends, axis=0)[1])) if ends else (math.nan, math.nan)
     threshold = settings.thresholds.get(env, start + _THRESHOLD_FRACTION * (best - start))
     # Where no run beats the random policy, the scale must still run upwards.

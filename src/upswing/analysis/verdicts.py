@@ -15,6 +15,8 @@ _MOST_FOR_ALL_PAIRS = 3
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of testing one variant against another."""
+
     env: str | None
     """None for the comparison across envs, which is in normalised score."""
     variant: str
@@ -55,6 +57,7 @@ class Comparison:
 
 
 def compare(summary: Summary) -> list[Comparison]:
+    """Test the variants against each other on each env and across envs, with Holm's correction."""
     ordered = [summary.baseline, *(variant for variant in summary.variants if variant != summary.baseline)]
     few = len(ordered) <= _MOST_FOR_ALL_PAIRS
     pairs = list(itertools.combinations(ordered, 2)) if few else [(ordered[0], other) for other in ordered[1:]]
@@ -72,6 +75,8 @@ def compare(summary: Summary) -> list[Comparison]:
 
 
 class _Test:
+    """A t-test of two variants, before the correction for multiple comparisons."""
+
     def __init__(self, env: str | None, tasks: list[Task], variant: str, against: str) -> None:
         self.names = env, variant, against
         self.rows = [(task.rows[variant], task.rows[against]) for task in tasks]

@@ -1,1 +1,1 @@
-"""The command line, one thin file per command."""
+"""The command line. Each command is a module with a docstring for help, `declare(parser)` and `run(options)`."""

@@ -1,9 +1,8 @@
 """Say what is wrong with an env, how to fix it, and how fast it is."""
 
-from typing import Any
-
 import upswing
 from upswing.cli.flags import Parser
+from upswing.core.types import Table
 
 
 def declare(parser: Parser) -> None:
@@ -16,7 +15,7 @@ def declare(parser: Parser) -> None:
     parser.add_env_settings("sharing", "central_critic", "self_play")
 
 
-def run(options: dict[str, Any]) -> int:
+def run(options: Table) -> int:
     report = upswing.check(**options)
     for level, message in report.findings:
         print(f"{level}: {message}")

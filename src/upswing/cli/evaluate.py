@@ -4,10 +4,10 @@ import contextlib
 import dataclasses
 import json
 import sys
-from typing import Any
 
 import upswing
 from upswing.cli.flags import Parser
+from upswing.core.types import Table
 
 
 def declare(parser: Parser) -> None:
@@ -18,7 +18,7 @@ def declare(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="Print JSON, with mean_return and returns.")
 
 
-def run(options: dict[str, Any]) -> None:
+def run(options: Table) -> None:
     as_json = options.pop("json", False)
     # What an env prints must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr):

@@ -1,10 +1,10 @@
 """Write a policy as one ONNX file."""
 
 from pathlib import Path
-from typing import Any
 
 import upswing
 from upswing.cli.flags import Parser
+from upswing.core.types import Table
 
 
 def declare(parser: Parser) -> None:
@@ -12,7 +12,7 @@ def declare(parser: Parser) -> None:
     parser.add_argument("--onnx", metavar="FILE", required=True, help="The file to write, ending in .onnx.")
 
 
-def run(options: dict[str, Any]) -> None:
+def run(options: Table) -> None:
     from upswing.inference.export.onnx import onnx_files, ports
 
     policy = upswing.load_policy(options["policy"], allow_code=options.get("allow_code", False))

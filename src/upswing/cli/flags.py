@@ -1,13 +1,15 @@
-"""Flags from the settings' own declarations. Values stay text here, and are checked where keywords are."""
+"""Flags made from the settings' declarations. Values stay text here, and are checked as Python keywords are."""
 
 import argparse
 import dataclasses
+import difflib
 import inspect
 import re
 from collections.abc import Collection
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from upswing.core.errors import SettingError, nearest
+from upswing.core.types import Table
 from upswing.settings.algorithms import BUILT_IN
 from upswing.settings.fields import Setting, settings_of
 from upswing.settings.run import EnvSettings, NetworkSettings, RunSettings
@@ -31,24 +33,24 @@ def _inherits(group: type, name: str) -> bool:
 
 
 def show_default(setting: Setting, form: str = "{}") -> str:
-    """The default, then that of each algorithm with another. `form` wraps each value."""
+    """A setting's default, and then that of each algorithm which has another. `form` wraps each value."""
     shown = [form.format(_show(setting.default))]
-    groups: dict[str, Any] = BUILT_IN
-    for algo, group in groups.items():
-        own = group.network_defaults.get(setting.name, settings_of(group).get(setting.name, setting).default)
+    for algo, group in BUILT_IN.items():
+        kind: type = group
+        own = group.network_defaults.get(setting.name, settings_of(kind).get(setting.name, setting).default)
         if repr(own) != repr(setting.default):
             shown.append(f"{form.format(_show(own))} in {algo}")
     return "; ".join(shown)
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     if isinstance(value, tuple | dict):
         return ",".join(map(str, value)) or "none"
     return value if isinstance(value, str) else repr(value).lower()
 
 
 class Parser(argparse.ArgumentParser):
-    """Reads into a dict that holds only what the user typed."""
+    """A command's argument parser. Its result holds only what the user typed, and its errors are `SettingError`s."""
 
     def __init__(self, prog: str, description: str | None) -> None:
         super().__init__(prog, description=description, allow_abbrev=False, argument_default=argparse.SUPPRESS)
@@ -58,7 +60,7 @@ class Parser(argparse.ArgumentParser):
         raise SettingError(f"{message}. See `{self.prog} --help`.")
 
     def add_all_settings(self, shown: Collection[str] | None = None, defaults: bool = True) -> None:
-        """Also lets unknown flags through, since a user's algorithm has settings of its own."""
+        """Add a flag for each setting, with help for those `shown`. Unknown flags pass, for a user's algorithm."""
         self.takes_any_setting = True
         for title, settings in setting_groups():
             group = self.add_argument_group(title)
@@ -70,7 +72,7 @@ class Parser(argparse.ArgumentParser):
         for setting in settings_of(group).values():
             _add_setting(self, setting, shown=True)
 
-    def add_executor(self) -> None:
+    def add_study_options(self) -> None:
         self.add_argument("--out", metavar="DIR", required=True, help="The folder to fill, or to continue.")
         self.add_argument("--workers", metavar="N", help="Runs at a time on this machine. Left out: one per core.")
         self.add_argument("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at this address.")
@@ -98,7 +100,8 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--max-steps", metavar="N", help=f"Cut an episode that does not end here. (default: {cap})")
         self.add_env_settings("env_kwargs", "max_episode_steps", "opponent")
 
-    def read(self, words: list[str]) -> dict[str, Any]:
+    def read(self, words: list[str]) -> Table:
+        """Parse a command line. A flag may be spelled with hyphens or with underscores."""
         known = {flag for action in self._actions for flag in action.option_strings}
         tidy: list[str] = []
         for word in words:
@@ -114,9 +117,10 @@ class Parser(argparse.ArgumentParser):
         return vars(self.parse_args(tidy))
 
     def _add_unknown(self, flag: str, known: set[str]) -> None:
+        """Accept a flag as a setting of a user's algorithm, unless it looks like a typo of the command's own."""
         own = {option for option in known if option.startswith("--")}
-        near_own = [action.option_strings[0] for action in self._optionals._group_actions]
-        if not self.takes_any_setting or _is_typo_of(flag, near_own):
+        of_command = [action.option_strings[0] for action in self._optionals._group_actions]
+        if not self.takes_any_setting or difflib.get_close_matches(flag, of_command, cutoff=0.85):
             raise SettingError(f"There is no flag {flag}. {nearest(flag, own)}")
         known.add(flag)
         if flag.startswith("--no-"):
@@ -125,13 +129,7 @@ class Parser(argparse.ArgumentParser):
             self.add_argument(flag, nargs="?", const=True, help=argparse.SUPPRESS)
 
 
-def _is_typo_of(flag: str, options: list[str]) -> bool:
-    import difflib
-
-    return bool(difflib.get_close_matches(flag, options, cutoff=0.85))
-
-
-def _add_setting(group: Any, setting: Setting, shown: bool, with_default: bool = True) -> None:
+def _add_setting(group: argparse._ActionsContainer, setting: Setting, shown: bool, with_default: bool = True) -> None:
     flag = setting.name.replace("_", "-")
     default = f" (default: {show_default(setting)})" if with_default and "Left out" not in setting.help else ""
     text = (setting.help + default).replace("%", "%%") if shown else argparse.SUPPRESS

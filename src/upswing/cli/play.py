@@ -1,9 +1,8 @@
 """Watch a policy in a window, or record it."""
 
-from typing import Any
-
 import upswing
 from upswing.cli.flags import Parser
+from upswing.core.types import Table
 
 
 def declare(parser: Parser) -> None:
@@ -12,7 +11,7 @@ def declare(parser: Parser) -> None:
     parser.add_episodes(default=1, cap=1000)
 
 
-def run(options: dict[str, Any]) -> None:
+def run(options: Table) -> None:
     print(f"mean return {upswing.play(**options)}")
     if "video" in options:
         print(f"video {options['video']}")

@@ -1,9 +1,10 @@
 """Write a page, a table and figures for runs or studies."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import upswing
 from upswing.cli.flags import Parser
+from upswing.core.types import Table
 from upswing.settings.analysis import AnalysisSettings
 
 if TYPE_CHECKING:
@@ -18,12 +19,12 @@ def declare(parser: Parser) -> None:
     parser.add_settings_of(AnalysisSettings)
 
 
-def run(options: dict[str, Any]) -> None:
+def run(options: Table) -> None:
     print_report(upswing.report(*options.pop("folders"), **options))
 
 
 def print_report(report: "Report") -> int:
-    """Gives the exit code, which is 1 if any run failed."""
+    """Print a report's table and findings. Gives the exit code, which is 1 if any run failed."""
     table = [["env", "variant", "seeds", "mean", "95% interval", "terminated", ""], *map(_cells, report.rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for cells in table if report.rows else ():
@@ -41,7 +42,7 @@ def print_report(report: "Report") -> int:
     return int(bool(report.failures))
 
 
-def _cells(row: dict[str, Any]) -> list[str]:
+def _cells(row: Table) -> list[str]:
     from upswing.analysis.formatting import interval, number, percent
     from upswing.analysis.statistics import Estimate
 

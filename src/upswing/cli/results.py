@@ -1,6 +1,5 @@
 """The results that commands print."""
 
-import json
 import statistics
 from typing import TYPE_CHECKING
 
@@ -22,7 +21,7 @@ def print_run(run: "Run") -> None:
 
 
 def print_seeds(results: list["SeedResult"]) -> int:
-    """Gives the exit code, which is 1 if any seed failed."""
+    """Print each seed's result and their mean. Gives the exit code, which is 1 if any seed failed."""
     for result in results:
         print(f"seed {result.seed:<3}{f'failed: {result.error}' if result.error else _describe_seed(result)}")
     _print_means(results)
@@ -31,31 +30,23 @@ def print_seeds(results: list["SeedResult"]) -> int:
 
 
 def _print_means(results: list["SeedResult"]) -> None:
-    """One for each set of seeds with the same settings and code."""
+    """Print a mean score for each set of seeds with the same settings and code."""
+    from upswing.analysis.gather import alike_runs, distinguishing
+    from upswing.analysis.records import RunRecord
     from upswing.analysis.statistics import mean_interval
-    from upswing.settings.run import without_incidentals
-    from upswing.storage.config_file import read_config
-    from upswing.storage.run_folder import CONFIG
 
-    scores = {result: result.score for result in results if result.score is not None}
-    made = {x: without_incidentals(read_config(x.folder / CONFIG)) | {"code": x.summary["code"]} for x in scores}
-    names = sorted({name for settings in made.values() for name in settings})
-    unlike = [name for name in names if len({_spelled(settings.get(name)) for settings in made.values()}) > 1]
-    groups: dict[tuple[str, ...], list[SeedResult]] = {}
-    for result, settings in made.items():
-        groups.setdefault(tuple(_spelled(settings.get(name)) for name in unlike), []).append(result)
-    if unlike:
+    scores = {result.seed: result.score for result in results if result.score is not None}
+    scored = (result for result in results if result.seed in scores)
+    sets = alike_runs([RunRecord(one.folder, one.seed, "finished", code=one.summary["code"]) for one in scored])
+    settings = [one for one, _ in sets]
+    if unlike := sorted({name for one in settings for name in distinguishing(one, settings)}):
         print(f"note    The seeds differ in {', '.join(unlike)}, so there is no mean over them all.")
-    for group in (group for group in groups.values() if len(group) > 1):
-        own = [scores[result] for result in group]
+    for records in (records for _, records in sets if len(records) > 1):
+        own = [scores[record.seed] for record in records]
         low, high = mean_interval(own)
         counted = f"{len(own)} of {len(results)} seeds" if len(own) < len(results) else f"{len(own)} seeds"
-        over = f"seeds {', '.join(str(result.seed) for result in group)}" if unlike else counted
+        over = f"seeds {', '.join(str(record.seed) for record in records)}" if unlike else counted
         print(f"mean    {statistics.mean(own):.6g} (95% interval {low:.6g} to {high:.6g}) over {over}")
-
-
-def _spelled(value: object) -> str:
-    return json.dumps(value, sort_keys=True, default=str)
 
 
 def _describe_seed(result: "SeedResult") -> str:

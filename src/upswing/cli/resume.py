@@ -1,12 +1,12 @@
 """Continue a run, to its original total or on to a new one."""
 
 from pathlib import Path
-from typing import Any
 
 import upswing
 from upswing.cli.flags import Parser
 from upswing.cli.results import print_run, print_seeds
 from upswing.core.errors import SettingError
+from upswing.core.types import Table
 
 
 def declare(parser: Parser) -> None:
@@ -23,7 +23,7 @@ def declare(parser: Parser) -> None:
     parser.add_all_settings(shown=("steps", "time_budget", "target_return", "workers"), defaults=False)
 
 
-def run(options: dict[str, Any]) -> int | None:
+def run(options: Table) -> int | None:
     from upswing.storage.run_folder import holds_run, seed_folders
 
     progress, folder = not options.pop("quiet", False), Path(options["path"]).expanduser()

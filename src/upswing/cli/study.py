@@ -1,10 +1,9 @@
 """Compare variants over envs and seeds."""
 
-from typing import Any
-
 import upswing
 from upswing.cli.flags import Parser
 from upswing.cli.report import print_report
+from upswing.core.types import Table
 
 
 def declare(parser: Parser) -> None:
@@ -15,11 +14,11 @@ def declare(parser: Parser) -> None:
         metavar="FILE.toml|NAME",
         help="A study file, or a built-in study such as penalty-ppo-paper, penalty-ablation or surrogates.",
     )
-    parser.add_executor()
+    parser.add_study_options()
     parser.add_argument("--seeds", metavar="N", help="Replaces the file's seeds.")
     parser.add_argument("--envs", nargs="+", metavar="ENV", help="Replaces the file's envs.")
     parser.add_all_settings(shown=("steps",))
 
 
-def run(options: dict[str, Any]) -> int:
+def run(options: Table) -> int:
     return print_report(upswing.study(progress=not options.pop("quiet", False), **options))

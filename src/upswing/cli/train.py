@@ -2,13 +2,15 @@
 
 import contextlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import upswing
 from upswing.cli.flags import Parser
 from upswing.cli.results import print_run, print_seeds
 from upswing.core.errors import SettingError
+from upswing.core.types import EnvLike, Table
 from upswing.settings.algorithms import BUILT_IN, DEFAULT_ALGORITHM
+from upswing.settings.run import EnvSettings
 
 if TYPE_CHECKING:
     from upswing.training.run import Run
@@ -33,7 +35,7 @@ def declare(parser: Parser) -> None:
     parser.add_all_settings()
 
 
-def run(options: dict[str, Any]) -> int | None:
+def run(options: Table) -> int | None:
     from upswing.training.config import resolve_config
     from upswing.training.train import start_run
 
@@ -57,7 +59,7 @@ def run(options: dict[str, Any]) -> int | None:
     return None
 
 
-def _record(finished: "Run", env: Any, settings: Any) -> None:
+def _record(finished: "Run", env: EnvLike, settings: EnvSettings) -> None:
     from upswing.inference.evaluate import INHERITED_SETTINGS
     from upswing.inference.play import play
     from upswing.storage.run_folder import ANIMATION

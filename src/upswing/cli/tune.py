@@ -1,10 +1,9 @@
 """Search for better settings, and check them on fresh seeds."""
 
-from typing import Any
-
 import upswing
 from upswing.cli.flags import Parser
 from upswing.cli.report import print_report
+from upswing.core.types import Table
 
 
 def declare(parser: Parser) -> None:
@@ -18,11 +17,11 @@ def declare(parser: Parser) -> None:
     parser.add_argument("--space", metavar="FILE", help="A TOML file of values to search, in place of the default.")
     parser.add_argument("--config", metavar="FILE", help="A TOML file of settings that stay fixed.")
     parser.add_argument("--files", nargs="+", metavar="PATH", help="Data files that the env reads.")
-    parser.add_executor()
+    parser.add_study_options()
     parser.add_all_settings(shown=("steps", "seed"))
 
 
-def run(options: dict[str, Any]) -> int:
+def run(options: Table) -> int:
     tuning = upswing.tune(progress=not options.pop("quiet", False), **options)
     for name, value in tuning.settings.items():
         print(f"{name} = {value}")

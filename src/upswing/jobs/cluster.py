@@ -9,7 +9,7 @@ import cloudpickle
 import distributed
 
 import upswing
-from upswing.core.errors import StorageError, UpswingError, describe_exception
+from upswing.core.errors import UpswingError, describe_exception
 from upswing.core.pinned_files import source_of
 from upswing.jobs.cluster_worker import SAVING_SECONDS, Files, Project, read_files, run_on_worker, stop_tasks
 from upswing.jobs.job import Job, OnProgress, SeedResult
@@ -27,26 +27,19 @@ class ClusterExecutor:
         self._done = distributed.as_completed(loop=client.loop)
         self._folders: dict[distributed.Future, Path] = {}
         self._projects: dict[object, distributed.Future] = {}
-        self._unsent: list[SeedResult] = []
 
     @property
     def slots(self) -> int:
         return max(sum(self._client.nthreads().values()), 1)
 
     def submit(self, job: Job) -> None:
-        try:
-            with run_folder.locked(job.folder):
-                files = read_files(job.folder)
-        except StorageError as error:
-            self._unsent.append(SeedResult.failed(job.folder, error))
-            return
+        with run_folder.locked(job.folder):
+            files = read_files(job.folder)
         future = self._client.submit(run_on_worker, self._send_project(job), files, job.exact, pure=False)
         self._folders[future] = job.folder
         self._done.add(future)
 
     def collect(self, on_progress: OnProgress) -> SeedResult:
-        if self._unsent:
-            return self._unsent.pop()
         future = next(self._done)
         folder = self._folders.pop(future)
         try:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from upswing.core.errors import SettingError, UpswingError, import_extra
+from upswing.core.errors import SettingError, StorageError, UpswingError, import_extra
 from upswing.core.machine import available_cores, available_memory
 from upswing.jobs.job import Executor, Job, SeedResult
 from upswing.jobs.local import LocalExecutor
@@ -48,7 +48,10 @@ class Runner:
 
     def start(self, job: Job, steps: int) -> None:
         self.pending[job.folder] = steps
-        self.executor.submit(job)
+        try:
+            self.executor.submit(job)
+        except StorageError as error:
+            self.refuse(job.folder, steps, str(error))
 
     def refuse(self, folder: Path, steps: int, error: str) -> None:
         """Have a run that cannot start collected as one that failed."""

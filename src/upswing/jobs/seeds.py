@@ -68,8 +68,9 @@ def train_seeds(
         parent = Path(out).expanduser() if out else run_folder.new_folder(name, references.short_name(resolved.algo))
         folders = SeedFolders(parent, range(resolved.run.seed, resolved.run.seed + count), resources)
         folders.prepare(resolved, overwrite)
-        jobs = _jobs(folders, resolved.unnamed(), data, client)
-        return _run(jobs, folders, resolved, vmap, client, progress, has_changes=False)
+        objects = resolved.unnamed()
+        jobs = [Job(x, objects, files=_files_of(x, objects, data) if client else JobFiles()) for x in folders.seeds]
+        return _run(jobs, folders, resolved, vmap, client, progress, changed=False)
 
 
 def resume_seeds(
@@ -104,8 +105,9 @@ def resume_seeds(
         # The folder may also hold seeds of another env, from before an overwrite.
         stored = [read_config(run_folder.config_to_run(folder)) | changes for folder in paths]
         objects = {k: v for k, v in config.unnamed().items() if all(one.get(k) == stored[0].get(k) for one in stored)}
-        jobs = _jobs(folders, changes | objects, data, client)
-        return _run(jobs, folders, config, vmap, client, progress, has_changes=bool(changes))
+        sent = changes | objects
+        jobs = [Job(x, sent, files=_files_of(x, sent, data) if client else JobFiles()) for x in folders.seeds]
+        return _run(jobs, folders, config, vmap, client, progress, changed=bool(changes))
 
 
 def _check(config: Config, count: int, vmap: bool | None, scheduler: Scheduler, resuming: bool) -> tuple[str, bool]:
@@ -130,36 +132,28 @@ def _check(config: Config, count: int, vmap: bool | None, scheduler: Scheduler, 
     return source.name, vmap
 
 
-def _jobs(folders: SeedFolders, changes: Table, data: tuple[Path, ...], client: Scheduler) -> dict[Path, Job]:
-    """A job for each seed. Only a cluster needs a list of files, since local processes inherit the pinned code."""
-
-    def files_of(folder: Path) -> JobFiles:
-        file = run_folder.config_to_run(folder)
-        settings = {name: value for name, value in changes.items() if name != "accept_code_change"}
-        if file.name == run_folder.CONFIG and (folder / run_folder.CHECKPOINT).exists():
-            # A run that has started needs its warm start no longer, and it may be gone.
-            settings["warm_start"] = None
-        try:
-            return JobFiles.of(resumed_config(file, settings), data)
-        except UpswingError:
-            # This seed will fail with the same error, and the others can run.
-            return JobFiles()
-
-    return {x: Job(x, changes, files=JobFiles() if client is None else files_of(x)) for x in folders.seeds}
+def _files_of(folder: Path, changes: Table, data: tuple[Path, ...]) -> JobFiles:
+    """The files that a cluster needs for one seed. Local processes need no list, as they inherit the pinned code."""
+    file = run_folder.config_to_run(folder)
+    settings = {name: value for name, value in changes.items() if name != "accept_code_change"}
+    if file.name == run_folder.CONFIG and (folder / run_folder.CHECKPOINT).exists():
+        # A run that has started needs its warm start no longer, and it may be gone.
+        settings["warm_start"] = None
+    try:
+        return JobFiles.of(resumed_config(file, settings), data)
+    except UpswingError:
+        # This seed will fail on its worker, and the others can run.
+        return JobFiles()
 
 
 def _run(
-    jobs: dict[Path, Job],
-    folders: SeedFolders,
-    config: Config,
-    vmap: bool,
-    client: Scheduler,
-    progress: bool,
-    has_changes: bool,
+    jobs: list[Job], folders: SeedFolders, config: Config, vmap: bool, client: Scheduler, progress: bool, changed: bool
 ) -> list[SeedResult]:
+    """Do the seeds' jobs. `changed` says that they have changes which their folders do not hold yet."""
+
     def advice() -> str:
         # A seed that has not started knows nothing of the changes, and no seed's folder names the cluster.
-        again = has_changes or folders.is_untouched
+        again = changed or folders.is_untouched
         command = run_folder.resume_command(folders.parent) + ("" if client is None else " --scheduler ADDRESS")
         return f"Continue all seeds with: {'the same command' if again else command}"
 
@@ -167,16 +161,17 @@ def _run(
     executor = open_executor(available_cores() if client is None else None, client, vmap)
     with open_runner(executor, title, config.run.steps * len(jobs), progress, True, advice) as runner:
         runner.after_progress = folders.remove_replaced_run
-        for job in jobs.values():
+        for job in jobs:
             runner.start(job, config.run.steps)
         results = {result.folder: result for result in [runner.collect() for _ in jobs]}
         side_by_side = not vmap and min(runner.executor.slots, len(jobs)) > 1
-        for result in [x for x in results.values() if side_by_side and _CLASH.search(x.error or "")]:
+        for job in [job for job in jobs if side_by_side and _CLASH.search(results[job.folder].error or "")]:
+            result = results[job.folder]
             logging.getLogger("upswing").warning(
                 f"Seed {result.seed}: {result.error} Seeds run side by side, so this one is tried again alone. To give "
                 "each copy of the env its own port or file, add an argument named copy_index to its constructor."
             )
             runner.count(-config.run.steps)
-            runner.start(jobs[result.folder], config.run.steps)
-            results[result.folder] = runner.collect()
+            runner.start(job, config.run.steps)
+            results[job.folder] = runner.collect()
     return sorted(results.values(), key=lambda result: result.seed)

@@ -225,7 +225,7 @@ def _trial_rows(search: "Search", root: Path) -> list[Table]:
     rows = []
     for number, trial in enumerate(search.trials):
         seeds = range(search.seed, search.seed + len(trial.scores))
-        runs = Row.of(Arm("", "", {}, [read_record(_trial_folder(root, number, s), s) for s in seeds]), "final")
+        runs = Row(Arm("", "", {}, [read_record(_trial_folder(root, number, s), s) for s in seeds]), "final")
         rows.append(
             {"trial": number, "state": trial.state, "seeds": len(trial.scores)}
             | {"mean": trial.mean if trial.scores else math.nan}

@@ -16,8 +16,8 @@ Show = Callable[[int, float], None]
 _LINE_SECONDS = 30
 
 
-class _Pace:
-    """Speed from the first update on, so that compiling does not distort the time left."""
+class _Speed:
+    """Estimates the time left, from the speed since the first update, so that compiling does not distort it."""
 
     def __init__(self, total: int) -> None:
         self.total = total
@@ -35,6 +35,7 @@ class _Pace:
 
 @contextlib.contextmanager
 def show_progress(title: str, total: int, enabled: bool | Show) -> Iterator[Show]:
+    """Give a function that shows progress towards `total` steps. `enabled` may also be the function to use."""
     if callable(enabled):
         yield enabled
     elif not enabled:
@@ -47,11 +48,11 @@ def show_progress(title: str, total: int, enabled: bool | Show) -> Iterator[Show
 
 
 def _lines(title: str, total: int) -> Show:
-    pace, last = _Pace(total), (0, time.perf_counter())
+    speed, last = _Speed(total), (0, time.perf_counter())
 
     def show(step: int, recent_return: float) -> None:
         nonlocal last
-        text, tenth = pace.describe(step, recent_return), 10 * step // total
+        text, tenth = speed.describe(step, recent_return), 10 * step // total
         if tenth > last[0] or time.perf_counter() - last[1] > _LINE_SECONDS:
             last = tenth, time.perf_counter()
             print(f"{title}  step {step:,}/{total:,}  {text}", file=SafeStream(sys.stderr), flush=True)
@@ -66,8 +67,8 @@ def _bar(title: str, total: int) -> Iterator[Show]:
 
     columns = BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
     stream: Any = SafeStream(sys.stderr)
-    console, pace, redirect = Console(file=stream), _Pace(total), SafeStream(sys.stdout).isatty()
+    console, speed, redirect = Console(file=stream), _Speed(total), SafeStream(sys.stdout).isatty()
     console.print(f"{title}, {total:,} steps", markup=False, highlight=False)
     with Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=redirect) as bar:
         task = bar.add_task("compiling", total=total)
-        yield lambda step, recent: bar.update(task, completed=step, description=pace.describe(step, recent))
+        yield lambda step, recent: bar.update(task, completed=step, description=speed.describe(step, recent))
