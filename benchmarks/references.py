@@ -9,11 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from upswing.envs.agents_pool import by_env, local_pool
 from upswing.envs.open import open_env
-from upswing.envs.random_actions import random_actions
+from upswing.envs.random_actions import random_group_actions
 from upswing.envs.registry import find_spec
-from upswing.envs.stepped import SteppedJaxEnv
 from upswing.envs.tasks.drone import GRAVITY, MOST_STEPS, Drone
 from upswing.settings.run import EnvSettings
 
@@ -24,18 +22,12 @@ def random_return(env: str, episodes: int) -> float:
     """Of uniformly random legal actions. With several agents, it is their mean."""
     rng, total = np.random.default_rng(0), 0.0
     with contextlib.closing(open_env(env, EnvSettings(backend="gymnasium"))) as source:
-        pool = local_pool([SteppedJaxEnv(source) if source.kind == "compiled" else source.env], source.form, False)
-        seen, ended = pool.reset([0]), 0
+        pool = source.pool()
+        observations, ended = pool.reset([0]), 0
         while ended < episodes:
-            if source.kind == "agents":
-                layouts = {name: group.layouts.action for name, group in source.roster.groups.items()}
-                groups, over = pool.step({n: by_env(random_actions(layouts[n], seen[n], rng), 1) for n in layouts})
-                seen = {name: moved.observation for name, moved in groups.items()}
-                rewards = np.concatenate([moved.reward for moved in groups.values()])
-            else:
-                moved = pool.step(random_actions(source.layouts.action, seen, rng))
-                over, seen, rewards = moved.terminated | moved.truncated, moved.observation, moved.reward
-            total, ended = total + rewards.mean(), ended + int(over[0])
+            step = pool.step(random_group_actions(source.groups, observations, rng))
+            rewards = np.concatenate([transition.reward for transition in step.groups.values()])
+            observations, total, ended = step.observations, total + rewards.mean(), ended + int(step.done[0])
     return total / episodes
 
 

@@ -197,6 +197,24 @@ def source_of(env, **settings):
     return open_env(env, EnvSettings(**{"workers": 0, **settings}))
 
 
+def placement_of(source, **options):
+    from upswing.envs.host.placement import Placement
+    from upswing.envs.host.restarts import Restarts
+
+    return Placement(source, Restarts.of(source.settings, source.can_be_copied), **options)
+
+
+def make_copies(source, num_envs):
+    return placement_of(source).make_copies(num_envs)
+
+
+def collector_for(source, policies, num_envs, steps):
+    from upswing.collect.backend import open_backend
+    from upswing.core.clock import Clock
+
+    return open_backend(source, placement_of(source).restarts, Clock()).collector(policies, num_envs, steps)
+
+
 def policy_for(observation_space, action_space, keys=(), **settings):
     """An untrained policy whose actions depend on its observation, and whose normaliser is not the identity."""
     import equinox as eqx

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from upswing.analysis.report import Report as Report
     from upswing.analysis.report import report as report
-    from upswing.collect.scoring import Evaluation as Evaluation
+    from upswing.collect.evaluate import Evaluation as Evaluation
     from upswing.core.errors import UpswingError as UpswingError
     from upswing.inference.evaluate import check as check
     from upswing.inference.evaluate import evaluate as evaluate
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 else:
     _NAMES = {
         "analysis.report": ["Report", "report"],
-        "collect.scoring": ["Evaluation"],
+        "collect.evaluate": ["Evaluation"],
         "core.errors": ["UpswingError"],
         "inference.evaluate": ["check", "evaluate"],
         "inference.export.onnx": ["export_onnx"],

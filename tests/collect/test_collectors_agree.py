@@ -5,31 +5,34 @@ import jax
 import numpy as np
 import pytest
 from fake_envs import EVERY_ACTION as ACTIONS
-from fake_envs import TINY, Counter, InPlace, Noisy, assert_legal, counter_policy, policy_for, source_of
+from fake_envs import (
+    TINY,
+    Counter,
+    InPlace,
+    Noisy,
+    assert_legal,
+    collector_for,
+    counter_policy,
+    placement_of,
+    policy_for,
+    source_of,
+)
 from fake_jax_envs import JaxCounter, RandomGoal
 
 import upswing
-from upswing.collect.compiled import CompiledCollector
 from upswing.collect.episodes import Episodes, follow_episodes
-from upswing.collect.host import HostCollector
-from upswing.core.clock import Clock
 from upswing.core.rollout import Rollout
 from upswing.core.seeding import Stream, stream_key
-from upswing.envs import placement
-from upswing.envs.placement import make_copies
+from upswing.envs.host import placement
 
 
 def collect(env, policy, count=1, **settings):
     """`count` rollouts of 12 steps in 2 envs."""
-    source = source_of(env, **settings)
-    if source.kind == "compiled":
-        collector = CompiledCollector(source, policy, 2, 12, Clock())
-    else:
-        collector = HostCollector(source, policy, 2, 12, Clock())
+    collector = collector_for(source_of(env, **settings), {"all": policy}, 2, 12)
     with contextlib.closing(collector):
         state, results = collector.start(stream_key(0, Stream.RESET)), []
         for index in range(count):
-            results.append(collector.collect(policy, state, stream_key(0, Stream.COLLECT, index), 24 * index))
+            results.append(collector.collect({"all": policy}, state, stream_key(0, Stream.COLLECT, index), 24 * index))
             state = results[-1].state
     return jax.device_get(results)
 
@@ -60,16 +63,19 @@ def test_both_collectors_give_the_same_rollouts():
     policy, settings = policy_for(Counter.observation_space, ACTIONS), {"env_kwargs": {"length": 5}}
     host, compiled = (collect(env, policy, 2, **settings) for env in (Pushed, JaxPushed))
     for ours, theirs in zip(host, compiled, strict=True):
-        assert jax.tree.structure(ours.rollout) == jax.tree.structure(theirs.rollout)
-        for one, two in zip(jax.tree.leaves(ours.rollout), jax.tree.leaves(theirs.rollout), strict=True):
+        assert jax.tree.structure(ours.rollouts["all"]) == jax.tree.structure(theirs.rollouts["all"])
+        for one, two in zip(
+            jax.tree.leaves(ours.rollouts["all"]), jax.tree.leaves(theirs.rollouts["all"]), strict=True
+        ):
             np.testing.assert_allclose(one, two, rtol=1e-4, atol=1e-4, strict=True)
         assert ours.info == pytest.approx(theirs.info)
-    assert np.flatnonzero(host[1].rollout.terminated[:, 0]).tolist() == [2, 7]
+    assert np.flatnonzero(host[1].rollouts["all"].terminated[:, 0]).tolist() == [2, 7]
 
 
 @pytest.mark.parametrize("env", [Counter, InPlace, JaxCounter])
 def test_a_rollout_holds_each_step_as_it_was(env):
-    ((_, rollout, info, _),) = collect(env, counter_policy())
+    ((_, rollouts, info, _),) = collect(env, counter_policy())
+    rollout = rollouts["all"]
     assert rollout.observation["observation"][:, 0, 0].tolist() == [0, 1, 2] * 4
     assert rollout.final_observation["observation"][:, 1, 0].tolist() == [1, 2, 3] * 4
     assert rollout.terminated[:, 0].tolist() == [False, False, True] * 4
@@ -81,23 +87,23 @@ def test_a_rollout_holds_each_step_as_it_was(env):
 
 @pytest.mark.parametrize("env", [Counter, JaxCounter])
 def test_max_episode_steps_truncates(env):
-    ((_, rollout, _, _),) = collect(env, counter_policy(), max_episode_steps=2)
+    rollout = collect(env, counter_policy(), max_episode_steps=2)[0].rollouts["all"]
     assert rollout.reward[:, 0].tolist() == [1, 2] * 6
     assert rollout.truncated[:, 0].tolist() == [False, True] * 6
     assert not rollout.terminated.any()
 
 
 def test_a_jax_env_starts_afresh_at_each_reset():
-    goals = np.concatenate([result.rollout.reward for result in collect(RandomGoal, counter_policy(), 2)])
+    goals = np.concatenate([result.rollouts["all"].reward for result in collect(RandomGoal, counter_policy(), 2)])
     np.testing.assert_array_equal(goals[::2], goals[1::2])
     assert len(np.unique(goals)) == 24
 
 
-@pytest.mark.parametrize("workers", [2, None], ids=["all in workers", "one share kept"])
+@pytest.mark.parametrize("workers", [2, None], ids=["all in workers", "one shard here"])
 def test_workers_change_nothing_in_a_run(workers, monkeypatch):
     settings = TINY | {"eval_every": 24, "eval_episodes": 3, "score_episodes": 5}
     alone = upswing.train(Noisy, steps=72, **settings)
-    monkeypatch.setattr(placement, "_choose_workers", lambda *_: (2, False) if workers else (1, True))
+    monkeypatch.setattr(placement.Placement, "_choose_workers", lambda *_: (2, False) if workers else (1, True))
     shared = upswing.train(Noisy, steps=72, **settings | {"workers": workers})
     assert alone.evaluation == shared.evaluation
     assert alone.metrics.keys() == shared.metrics.keys()
@@ -117,10 +123,9 @@ def test_the_time_of_a_step_decides_where_envs_are_stepped(milliseconds, in_work
             return np.float32([os.getpid() != parent])
 
     monkeypatch.setattr(placement, "available_cores", lambda: 3)
-    source = source_of(Placed, workers=None)
-    source.step_seconds = milliseconds / 1000 / 6
-    with contextlib.closing(make_copies(source, 6)) as pool:
-        assert pool.reset([0] * 6)["observation"][:, 0].tolist() == in_workers
+    timed = placement_of(source_of(Placed, workers=None), step_seconds=milliseconds / 1000 / 6)
+    with contextlib.closing(timed.make_copies(6)) as pool:
+        assert pool.reset([0] * 6)["all"]["observation"][:, 0].tolist() == in_workers
 
 
 def test_an_episode_is_followed_across_rollouts():
@@ -130,7 +135,7 @@ def test_an_episode_is_followed_across_rollouts():
     np.testing.assert_array_equal(metrics["episode_length"], [np.nan, np.nan, 30, np.nan, 30])
 
 
-def test_episodes_are_totalled_by_lane_without_filler():
+def test_episodes_are_totalled_by_lane_without_padding():
     reward = np.float32([[1, 10], [2, 20], [99, 30], [4, 40]])
     terminated = np.array([[0, 0], [1, 0], [0, 0], [0, 0]], bool)
     truncated = np.array([[1, 0], [0, 0], [0, 0], [0, 0]], bool)

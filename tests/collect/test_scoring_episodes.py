@@ -6,7 +6,7 @@ from fake_jax_envs import JaxCounter, RandomGoal
 from fake_teams import Auction, Relay
 
 import upswing
-from upswing.collect import scoring
+from upswing.collect import evaluate
 from upswing.core.seeding import Stream, env_seeds, stream_key
 
 
@@ -47,8 +47,8 @@ def test_an_env_that_never_ends_is_cut_at_a_stated_cap(env, caplog):
 
 @pytest.fixture
 def small_caps(monkeypatch):
-    monkeypatch.setattr(scoring, "_SHORT_CAP", 10)
-    monkeypatch.setattr(scoring, "_LONG_CAP", 50)
+    monkeypatch.setattr(evaluate, "_SHORT_CAP", 10)
+    monkeypatch.setattr(evaluate, "_LONG_CAP", 50)
 
 
 def test_a_year_of_quarter_hours_is_scored_whole():

@@ -10,6 +10,7 @@ from fake_jax_envs import JaxCounter
 
 import upswing
 from upswing.core.errors import EnvError
+from upswing.envs.compiled.tracing import TracedEnv
 from upswing.envs.tasks import Pendulum
 
 COURSE = {"level": 1.0}
@@ -53,18 +54,19 @@ def test_whatever_a_step_reads_counts_and_nothing_else(monkeypatch):
         lambda: setattr(env.weather, "wind", 2.0),
         lambda: monkeypatch.setitem(COURSE, "level", 2.0),
     ]
+    traced = TracedEnv(source)
     for change in changes:
-        before = source.compiled
-        assert source.compiled is before
+        before = traced.current()
+        assert traced.current() is before
         change()
-        assert source.compiled is not before
+        assert traced.current() is not before
     env.lanes = np.zeros(2)
     with pytest.raises(EnvError, match="after a change to its attributes: its state has other shapes"):
-        _ = source.compiled
+        _ = traced.current()
 
 
 def test_a_changed_built_in_task_is_not_taken_from_the_cache():
-    plain, changed = source_of(Pendulum()).compiled, Pendulum()
+    plain, changed = TracedEnv(source_of(Pendulum())).current(), Pendulum()
     changed.reset = lambda key: jax.tree.map(jnp.zeros_like, Pendulum().reset(key))
-    assert source_of(Pendulum()).compiled is plain
-    assert not source_of(changed).compiled.reset(jax.random.key(0)).observation["observation"].any()
+    assert TracedEnv(source_of(Pendulum())).current() is plain
+    assert not TracedEnv(source_of(changed)).current().reset(jax.random.key(0)).observation["observation"].any()

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
+from upswing.envs.compiled.tracing import TracedEnv
 from upswing.envs.open import open_env
 from upswing.envs.tasks import BUILT_IN
 from upswing.settings.run import EnvSettings
@@ -107,9 +108,9 @@ def test_steps_match_along_gymnasiums_episodes(name):
 @every_env
 def test_the_id_is_compiled_and_truncates_at_gymnasiums_time_limit(name):
     source, limit = open_env(name, EnvSettings(backend="auto")), TIME_LIMITS[name]
-    assert source.kind == "compiled"
+    assert source.is_compiled
     assert gymnasium.spec(name).max_episode_steps == limit
-    env, action = source.compiled, {leaf: rows[0] for leaf, rows in source.layouts.action.zeros(1).items()}
+    env, action = TracedEnv(source).current(), {leaf: rows[0] for leaf, rows in source.spec.action.zeros(1).items()}
 
     @jax.jit
     def truncations():

@@ -8,18 +8,16 @@ import jax
 import numpy as np
 import pytest
 from fake_copies import ClassCount, FileCount, GlobalDice, Listener, NumberedFile, Solver
-from fake_envs import TINY, Counter, Noisy, counter_policy, source_of
+from fake_envs import TINY, Counter, Noisy, counter_policy, make_copies, placement_of, source_of
 from fake_teams import Relay
 from gymnasium.vector import SyncVectorEnv
 
 import upswing
 from upswing.core.errors import EnvError
-from upswing.envs.independence import compare_copies
-from upswing.envs.lone_pool import LonePool
-from upswing.envs.placement import make_copies, open_pool
-from upswing.envs.random_actions import random_step
+from upswing.envs.host.lendable_pool import LendablePool
+from upswing.envs.random_actions import random_group_actions
 from upswing.training.config import resolve_config
-from upswing.training.engines import open_engine
+from upswing.training.setup import open_engine
 
 EVALUATED = TINY | {"eval_every": 24, "eval_episodes": 2, "score_episodes": 2}
 ALONE = {"num_envs": 1}
@@ -32,7 +30,7 @@ def learns_the_same(first, second):
 def verdict(env):
     source = source_of(env)
     with contextlib.closing(make_copies(source, 2)) as pool:
-        return compare_copies(source, pool, 5)
+        return source.compare_copies(pool, 5)
 
 
 def test_copies_that_share_a_variable_get_a_process_each(caplog):
@@ -55,11 +53,11 @@ def test_copies_that_share_a_file_are_refused_unless_each_has_its_own(tmp_path):
 
 
 def test_copies_that_race_for_a_file_take_turns(tmp_path, monkeypatch):
-    monkeypatch.setattr("upswing.envs.independence._PASSES", 2)
+    monkeypatch.setattr("upswing.envs.host.independence._PASSES", 2)
     source = source_of(Solver, workers=2, env_kwargs={"folder": str(tmp_path)})
-    with contextlib.closing(open_pool(source, 2)) as pool:
+    with contextlib.closing(placement_of(source).open_pool(2)) as pool:
         pool.reset([0, 1])
-        assert pool.step({"action": np.float32([[0.25], [0.5]])}).reward.tolist() == [0.25, 0.5]
+        assert pool.step({"all": {"action": np.float32([[0.25], [0.5]])}}).groups["all"].reward.tolist() == [0.25, 0.5]
 
 
 def test_a_vector_env_whose_copies_share_a_variable_is_refused():
@@ -131,7 +129,7 @@ def test_each_copy_has_global_streams_of_its_own():
     expected = [GlobalDice().reset(seed=seed)[0] for seed in (3, 4)]
     np.random.seed(5), random.seed(5)
     pool = make_copies(source_of(GlobalDice, env_kwargs={"seeds": False}), 2)
-    np.testing.assert_array_equal(pool.reset([3, 4])["observation"], expected)
+    np.testing.assert_array_equal(pool.reset([3, 4])["all"]["observation"], expected)
     assert (np.random.random(), random.random()) == (np.random.RandomState(5).random(), random.Random(5).random())
 
 
@@ -152,11 +150,11 @@ def test_a_team_is_taken_back_as_it_was_lent(saves, monkeypatch):
     if not saves:
         monkeypatch.delattr(Relay, "upswing_get_state")
     source, rng = source_of(Relay), np.random.default_rng(0)
-    pool = LonePool(make_copies(source, 1))
+    pool = LendablePool(make_copies(source, 1))
     observation, times = pool.reset([0]), []
     for _ in range(7):
         pool.lend().reset([8])
-        observation = pool.step(random_step(source.form, observation, 1, rng)).observation
+        observation = pool.step(random_group_actions(source.groups, observation, rng)).observations
         times.append(observation["runner"]["observation"][1, 0])
     assert times == [1, 2, 3, 4, 0, 1, 2]
 
@@ -170,7 +168,7 @@ def test_a_lone_copy_that_cannot_be_put_back_drops_its_episode(caplog):
             return np.float32([self.calls])
 
     run = upswing.train(Drifting, steps=48, env_kwargs={"length": 5}, **EVALUATED | ALONE)
-    # The step after the evaluation at 24 is filler, so the episode that had begun at 20 is in no row.
+    # The step after the evaluation at 24 is padding, so the episode that had begun at 20 is in no row.
     assert run.metrics["step"].tolist()[:3] == [12, 24, 35]
     assert set(run.metrics["episode_return"]) == {15}
     assert "each evaluation ends the training episode" in caplog.text

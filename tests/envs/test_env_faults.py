@@ -7,13 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 import pytest
-from fake_envs import TINY, Faulty, counter_policy, source_of
+from fake_envs import TINY, Faulty, counter_policy, make_copies, source_of
 from fake_jax_envs import JaxCounter
 from gymnasium.vector import SyncVectorEnv
 
 import upswing
 from upswing.core.errors import EnvError
-from upswing.envs.placement import make_copies
 from upswing.jobs.job import Job
 from upswing.jobs.local import LocalExecutor
 from upswing.storage.checkpoint import Checkpoint
@@ -118,12 +117,11 @@ def test_a_failing_worker_gives_its_cause_and_leaves_no_process(fault, problem, 
 PARENT = """
 import sys
 import numpy as np
-from fake_envs import Faulty, source_of
-from upswing.envs.placement import make_copies
+from fake_envs import Faulty, make_copies, source_of
 
 pool = make_copies(source_of(Faulty, workers=2, env_kwargs={"fault": "freeze", "at": 2, "pids": sys.argv[1]}), 2)
 pool.reset([0, 1])
-actions = {"action": np.zeros((2, 1), np.float32)}
+actions = {"all": {"action": np.zeros((2, 1), np.float32)}}
 pool.step(actions)
 pool.step(actions, np.array([True, False]))
 """
@@ -164,7 +162,7 @@ def test_a_stalled_workers_solvers_end_with_it(tmp_path):
     with contextlib.closing(make_copies(source, 1)) as pool:
         pool.reset([0])
         with pytest.raises(EnvError, match="stalled"):
-            pool.step({"action": np.zeros((1, 1), np.float32)})
+            pool.step({"all": {"action": np.zeros((1, 1), np.float32)}})
     assert [has_ended(pid) for pid in workers_in(tmp_path)] == [True] * 3
 
 

@@ -6,13 +6,14 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
-from fake_envs import TINY, Counter, make_counter, source_of
+from fake_envs import TINY, Counter, make_copies, make_counter, source_of
 from fake_jax_envs import GymnaxParams, JaxCounter, NewGymnax, OldGymnax
 from gymnasium.envs.registration import EnvSpec
 
 import upswing
 from upswing.core.errors import EnvError, SettingError
-from upswing.envs.placement import make_copies
+from upswing.envs.adapters.gymnasium import GymnasiumAdapter
+from upswing.envs.compiled.tracing import TracedEnv
 
 FILE = """
 import gymnasium
@@ -44,8 +45,10 @@ def user_code(tmp_path, monkeypatch):
 def first_steps(source, count, lanes=2):
     pool = make_copies(source, lanes)
     try:
-        pool.reset(list(range(pool.lanes)))
-        return [pool.step({"action": np.zeros((pool.lanes, 1), np.float32)}) for _ in range(count)]
+        pool.reset(list(range(pool.num_envs)))
+        return [
+            pool.step({"all": {"action": np.zeros((pool.num_envs, 1), np.float32)}}).groups["all"] for _ in range(count)
+        ]
     finally:
         pool.close()
 
@@ -68,7 +71,7 @@ def first_steps(source, count, lanes=2):
 def test_each_recipe_gets_its_arguments_and_the_time_limit(env, name, workers, user_code):
     source = source_of(env, env_kwargs={"pay": 10.0, "length": 9}, max_episode_steps=2, workers=workers)
     steps = first_steps(source, 3)
-    assert (source.name, source.kind) == (name, "host")
+    assert (source.name, type(source)) == (name, GymnasiumAdapter)
     assert [step.reward.tolist() for step in steps] == [[10, 10], [20, 20], [10, 10]]
     assert [step.truncated.tolist() for step in steps] == [[False, False], [True, True], [False, False]]
 
@@ -79,11 +82,11 @@ def test_an_id_keeps_its_registered_arguments(user_code):
 
 
 @pytest.mark.parametrize(
-    ("settings", "kind"), [({}, "compiled"), ({"backend": "gymnasium"}, "host"), ({"env_kwargs": {"g": 1.6}}, "host")]
+    ("settings", "compiled"), [({}, True), ({"backend": "gymnasium"}, False), ({"env_kwargs": {"g": 1.6}}, False)]
 )
-def test_a_built_in_id_is_compiled_only_when_that_changes_nothing(settings, kind):
+def test_a_built_in_id_is_compiled_only_when_that_changes_nothing(settings, compiled):
     source = source_of("Pendulum-v1", **settings)
-    assert (source.kind, source.time_limit) == (kind, 200)
+    assert (source.is_compiled, source.time_limit) == (compiled, 200)
 
 
 def test_an_env_needs_no_base_class():
@@ -101,7 +104,7 @@ def test_an_env_needs_no_base_class():
 
     (step,) = first_steps(source_of(Plain), 1)
     assert (step.observation["observation"].tolist(), step.reward.tolist()) == ([[1], [1]], [2, 2])
-    assert source_of(Inheriting).kind == "compiled"
+    assert source_of(Inheriting).is_compiled
 
 
 @pytest.mark.parametrize(
@@ -121,7 +124,7 @@ def test_an_env_needs_no_base_class():
 )
 def test_an_env_that_cannot_be_opened_is_explained(env, settings, message, user_code):
     with pytest.raises(upswing.UpswingError, match=message):
-        _ = source_of(env, **settings).layouts
+        _ = source_of(env, **settings).spec
 
 
 def test_a_factory_that_returns_one_instance_is_refused():
@@ -155,18 +158,22 @@ def test_every_env_that_a_run_makes_is_closed():
     assert all(env.closed for env in made)
 
 
-@pytest.mark.parametrize("generation", [OldGymnax, NewGymnax])
+def test_gymnax_before_1_0_is_refused():
+    with pytest.raises(EnvError, match=r"OldGymnax is from a gymnax before 1\.0.*Upgrade"):
+        source_of(OldGymnax)
+
+
 @pytest.mark.parametrize(
     ("params", "length", "flags"),
     [(None, 3, (True, False)), (GymnaxParams(2, 9), 2, (False, True)), (GymnaxParams(2, 2), 2, (True, True))],
 )
-def test_gymnax_gives_the_final_observation_and_tells_the_two_ends_apart(generation, params, length, flags):
-    source = source_of((generation(), params) if params else generation)
-    assert (source.name, source.space("action")) == (generation.__name__, gymnasium.spaces.Discrete(2))
-    key, ends = jax.random.key(0), []
-    state = source.compiled.reset(key)
+def test_gymnax_gives_the_final_observation_and_tells_the_two_ends_apart(params, length, flags):
+    source = source_of((NewGymnax(), params) if params else NewGymnax)
+    assert (source.name, source.space("action")) == ("NewGymnax", gymnasium.spaces.Discrete(2))
+    compiled, key, ends = TracedEnv(source).current(), jax.random.key(0), []
+    state = compiled.reset(key)
     for _ in range(length):
-        state, outcome = source.compiled.step(key, state, {"action": np.int32(0)})
+        state, outcome = compiled.step(key, state, {"action": np.int32(0)})
         ends.append((bool(outcome.terminated), bool(outcome.truncated)))
     assert ends == [(False, False)] * (length - 1) + [flags]
     assert state.observation["observation"].tolist() == [length]

@@ -3,17 +3,14 @@ import contextlib
 import numpy as np
 import pytest
 from fake_copies import BreaksOnce
-from fake_envs import TINY, Faulty, counter_policy, source_of
+from fake_envs import TINY, Faulty, collector_for, counter_policy, make_copies, source_of
 from fake_teams import Relay
 
 import upswing
 from upswing.collect.episodes import Episodes, follow_episodes
-from upswing.collect.host import HostCollector
-from upswing.core.clock import Clock
 from upswing.core.errors import EnvError, SettingError
 from upswing.core.seeding import Stream, stream_key
-from upswing.envs.placement import make_copies
-from upswing.envs.random_actions import random_step
+from upswing.envs.random_actions import random_group_actions
 
 
 @pytest.mark.parametrize(
@@ -24,14 +21,14 @@ def test_a_restart_drops_one_episode_and_is_counted(fault, workers, cause, tmp_p
     arguments = {"fuse": str(tmp_path / "fuse"), "fault": fault, "at": 15, "length": 20}
     source = source_of(BreaksOnce, env_restarts=1, workers=workers, worker_timeout=2.0, env_kwargs=arguments)
     policy, key = counter_policy(), stream_key(0, Stream.COLLECT)
-    with contextlib.closing(HostCollector(source, policy, 2, 12, Clock())) as collector:
+    with contextlib.closing(collector_for(source, {"all": policy}, 2, 12)) as collector:
         state, running, results, returns = collector.start(key), Episodes.begin(2), [], []
         (tmp_path / "fuse").touch()
         for index in range(3):
-            results.append(collector.collect(policy, state, key, 24 * index))
-            state, (finished, running) = results[-1].state, follow_episodes(running, results[-1].rollout)
+            results.append(collector.collect({"all": policy}, state, key, 24 * index))
+            state, (finished, running) = results[-1].state, follow_episodes(running, results[-1].rollouts["all"])
             returns.append(finished.returns.tolist())
-    assert sorted(results[1].rollout.valid.T.tolist()) == [[False] * 3 + [True] * 9, [True] * 12]
+    assert sorted(results[1].rollouts["all"].valid.T.tolist()) == [[False] * 3 + [True] * 9, [True] * 12]
     assert returns == [[], [210], [210]]
     assert [result.info["env_restarts"] for result in results] == [0, 1, 0]
     (line,) = results[1].warnings
@@ -83,8 +80,9 @@ def test_every_agent_of_a_broken_env_drops_its_episode():
 
     source = source_of(Stumbling, env_restarts=1)
     pool = make_copies(source, 1)
-    step = pool.step(random_step(source.form, pool.reset([0]), 1, np.random.default_rng(0)))
-    assert (step.dropped.tolist(), step.groups["runner"].dropped.tolist()) == ([True], [True, True])
+    step = pool.step(random_group_actions(source.groups, pool.reset([0]), np.random.default_rng(0)))
+    runners = step.groups["runner"]
+    assert (step.dropped.tolist(), (runners.truncated & ~runners.valid).tolist()) == ([True], [True, True])
 
 
 @pytest.mark.parametrize("lanes", [1, 2])

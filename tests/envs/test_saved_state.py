@@ -4,8 +4,8 @@ from fake_copies import GlobalDice
 from fake_envs import TINY, Counter
 
 import upswing
-from upswing.envs import saved_state
-from upswing.envs.global_streams import GlobalStreams
+from upswing.envs.host import saved_state
+from upswing.envs.host.global_streams import GlobalStreams
 
 
 class Saving(Counter):
@@ -39,7 +39,6 @@ def test_a_mujoco_env_saves_its_state_through_its_own_set_state():
     env.reset(seed=1)
     saved_state.restore_state(env, state, GlobalStreams())
     np.testing.assert_allclose(env.step(np.ones(1))[0], expected)
-    assert not saved_state.has_old_names(env)
 
 
 def test_a_resumed_env_goes_on_with_its_global_streams(tmp_path):
@@ -52,9 +51,16 @@ def test_a_resumed_env_goes_on_with_its_global_streams(tmp_path):
     np.testing.assert_array_equal(resumed.encoder.moments.mean, unbroken.encoder.moments.mean)
 
 
-def test_an_env_with_the_old_names_resumes_its_checkpoint_and_is_told_the_new_ones(tmp_path, caplog):
+def test_a_saved_state_resumes_once_the_env_has_the_two_methods(tmp_path):
     upswing.train(lambda: Saving(20), steps=24, out=tmp_path, **TINY)
-    run = upswing.resume(tmp_path, 48, env=lambda: OldNames(20), progress=False)
+    with pytest.raises(upswing.UpswingError, match=r"does not fit. Give upswing_get_state\(\)"):
+        upswing.resume(tmp_path, 48, env=lambda: OldNames(20), progress=False)
+    run = upswing.resume(tmp_path, 48, env=lambda: Saving(20), progress=False)
     assert run.metrics["episode_return"][1] == 210
-    assert "Rename get_state and set_state to upswing_get_state()" in caplog.text
-    assert upswing.check(OldNames, steps=5).findings == [("warning", saved_state.RENAME)]
+
+
+def test_a_state_that_version_0_1_saved_is_restored():
+    env = Saving()
+    text = '["dict", ["layers", ["list", 2]], ["elapsed", ["list"]], ["random", null]]'
+    saved_state.restore_state(env, text, GlobalStreams())
+    assert env.count == 2

@@ -5,12 +5,11 @@ from types import SimpleNamespace
 import gymnasium
 import numpy as np
 import pytest
-from fake_envs import Counter, counter_policy, source_of
+from fake_envs import Counter, counter_policy, make_copies, source_of
 from gymnasium.envs.registration import EnvSpec
 
 import upswing
 from upswing.core.errors import EnvError
-from upswing.envs.placement import make_copies
 from upswing.envs.registry import find_spec
 
 
@@ -64,15 +63,15 @@ def test_a_spec_keeps_its_arguments_and_wrappers(workers, monkeypatch):
     spec = Bonus(gymnasium.make(spec, pay=10.0), 100).spec
     with contextlib.closing(make_copies(source_of(spec, workers=workers), 1)) as pool:
         pool.reset([0])
-        assert pool.step({"action": np.zeros((1, 1), np.float32)}).reward.tolist() == [110.5]
+        assert pool.step({"all": {"action": np.zeros((1, 1), np.float32)}}).groups["all"].reward.tolist() == [110.5]
 
 
 def test_a_built_in_task_does_not_stand_in_for_a_spec_that_differs():
     moon = source_of(gymnasium.make("Pendulum-v1", g=1.6).spec)
-    assert (moon.kind, moon.env.unwrapped.g) == ("host", 1.6)
+    assert (moon.is_compiled, moon.instance.unwrapped.g) == (False, 1.6)
     timed = source_of(gymnasium.wrappers.TimeAwareObservation(gymnasium.make("Pendulum-v1")).spec)
     assert timed.space("observation").shape == (4,)
-    assert source_of(gymnasium.make("Pendulum-v1").spec).kind == "compiled"
+    assert source_of(gymnasium.make("Pendulum-v1").spec).is_compiled
 
 
 def test_a_policy_is_played_on_the_env_that_its_run_was_scored_on(tmp_path):

@@ -2,14 +2,13 @@ import contextlib
 
 import numpy as np
 import pytest
-from fake_envs import TINY, Counter, FakeEnvPool, InPlace, Noisy, counter_policy, source_of
+from fake_envs import TINY, Counter, FakeEnvPool, InPlace, Noisy, counter_policy, make_copies, source_of
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import upswing
 from upswing.core.errors import EnvError
-from upswing.envs.placement import make_copies
 
-ZEROS = {"action": np.zeros((2, 1), np.float32)}
+ZEROS = {"all": {"action": np.zeros((2, 1), np.float32)}}
 MAKERS = {
     **{
         mode.name: lambda mode=mode: SyncVectorEnv([Counter] * 2, copy=False, autoreset_mode=mode)
@@ -22,8 +21,8 @@ each_kind = pytest.mark.parametrize("kind", MAKERS)
 
 def real_transitions(env, count):
     pool = make_copies(source_of(env), 2)
-    observation, lanes = pool.reset([0, 1]), ([], [])
-    steps = [pool.step(ZEROS) for _ in range(2 * count)]
+    observation, lanes = pool.reset([0, 1])["all"], ([], [])
+    steps = [pool.step(ZEROS).groups["all"] for _ in range(2 * count)]
     for step in steps:
         for lane in np.flatnonzero(step.valid):
             before, after = (arrays["observation"][lane, 0] for arrays in (observation, step.final_observation))
@@ -78,7 +77,7 @@ def test_an_asynchronous_vector_env_gives_them_too():
 
 
 @each_kind
-def test_filler_rows_enter_no_statistic_or_step_count(kind):
+def test_padding_rows_enter_no_statistic_or_step_count(kind):
     run = upswing.train(MAKERS[kind](), steps=72, **TINY | {"score_episodes": 5, "gamma": 0.5})
     real = 18 if kind in ("NEXT_STEP", "envpool") else 24
     assert run.metrics["step"].tolist() == list(range(real, 73, real))
@@ -98,7 +97,7 @@ def test_filler_rows_enter_no_statistic_or_step_count(kind):
 
 
 def test_a_vector_env_is_seeded_lane_by_lane():
-    observation = make_copies(source_of(SyncVectorEnv([Noisy] * 2)), 2).reset([40, 7])["observation"]
+    observation = make_copies(source_of(SyncVectorEnv([Noisy] * 2)), 2).reset([40, 7])["all"]["observation"]
     np.testing.assert_array_equal(observation, [Noisy().reset(seed=seed)[0] for seed in (40, 7)])
 
 

@@ -3,15 +3,13 @@ import contextlib
 import jax
 import numpy as np
 import pytest
-from fake_envs import TINY, Counter, policy_for, source_of
+from fake_envs import TINY, Counter, collector_for, policy_for, source_of
 from gymnasium.spaces import Box, Dict, Discrete
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from scipy import signal
 
 import upswing
-from upswing.collect.host import HostCollector
-from upswing.core.clock import Clock
 from upswing.core.seeding import Stream, stream_key
 from upswing.core.spaces import Layout
 from upswing.networks.vision import ImageLeaf
@@ -76,9 +74,9 @@ class Spot(Counter):
 
 def test_frames_stay_bytes_and_restart_with_each_episode():
     policy = policy_for(Spot.observation_space, Spot.action_space, frame_stack=3, conv_width=2)
-    with contextlib.closing(HostCollector(source_of(Spot), policy, 1, 5, Clock())) as collector:
+    with contextlib.closing(collector_for(source_of(Spot), {"all": policy}, 1, 5)) as collector:
         state = collector.start(stream_key(0, Stream.RESET))
-        rollout = collector.collect(policy, state, stream_key(0, Stream.COLLECT), 0).rollout
+        rollout = collector.collect({"all": policy}, state, stream_key(0, Stream.COLLECT), 0).rollouts["all"]
     assert (rollout.observation["camera"].dtype, rollout.observation["camera"].shape) == (np.uint8, (5, 1, 3, 2, 6, 6))
     assert_array_equal(
         rollout.observation["count"][:, 0, :, 0], [[0, 0, 0], [0, 0, 1], [0, 1, 2], [0, 0, 0], [0, 0, 1]]
@@ -102,7 +100,7 @@ def test_an_image_in_a_dict_is_learned_saved_and_exported(tmp_path):
 
 def test_atari_takes_four_frames_a_step_and_pays_raw_rewards_for_a_whole_game():
     pytest.importorskip("ale_py")
-    env, rng = source_of("ALE/SpaceInvaders-v5").env, np.random.default_rng(0)
+    env, rng = source_of("ALE/SpaceInvaders-v5").instance, np.random.default_rng(0)
     ale, starts = env.unwrapped.ale, {env.reset(seed=seed)[1]["episode_frame_number"] for seed in range(3)}
     assert len(starts) > 1 and max(starts) <= 30
     rewards, over = [], False

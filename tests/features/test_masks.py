@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 from cue import Cue
-from fake_envs import TINY, Counter, policy_for, source_of
+from fake_envs import TINY, Counter, collector_for, policy_for, source_of
 from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from numpy.testing import assert_allclose, assert_array_equal
@@ -15,8 +15,6 @@ from scipy import special, stats
 import upswing
 from upswing.algorithms.parts.batch import diagnostics, make_batch
 from upswing.algorithms.penalty_ppo import PenaltyPPO
-from upswing.collect.host import HostCollector
-from upswing.core.clock import Clock
 from upswing.core.seeding import Stream, stream_key
 from upswing.core.spaces import MASK
 
@@ -63,10 +61,10 @@ def test_a_mask_is_found_and_honoured_wherever_it_is_given(env, mode):
     source = source_of(SyncVectorEnv([wrapped] * 2, autoreset_mode=mode) if mode else wrapped)
     keys = ("count",) if env is InObservation else ()
     policy = policy_for(env.observation_space, env.action_space, keys)
-    assert source.layouts.policy == policy.encoder.layout
-    with contextlib.closing(HostCollector(source, policy, 2, 12, Clock())) as collector:
+    assert source.spec.policy == policy.encoder.layout
+    with contextlib.closing(collector_for(source, {"all": policy}, 2, 12)) as collector:
         state = collector.start(stream_key(0, Stream.RESET))
-        rollout = collector.collect(policy, state, stream_key(0, Stream.COLLECT), 0).rollout
+        rollout = collector.collect({"all": policy}, state, stream_key(0, Stream.COLLECT), 0).rollouts["all"]
     assert_array_equal(rollout.observation[MASK][:3, 0], [[1, 0, 1, 0, 0], [0, 1, 0, 1, 0], [1, 0, 0, 0, 1]])
     assert_array_equal(np.asarray(rollout.distribution.entropy())[rollout.valid], 0)
 

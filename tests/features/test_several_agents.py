@@ -3,14 +3,12 @@ import contextlib
 import jax
 import numpy as np
 import pytest
-from fake_envs import TINY, Counter, policy_for, source_of
+from fake_envs import TINY, Counter, collector_for, policy_for, source_of
 from fake_teams import Auction, Relay
 from kill_and_resume import fingerprint
 from numpy.testing import assert_allclose, assert_array_equal
 
 import upswing
-from upswing.collect.team import TeamCollector
-from upswing.core.clock import Clock
 from upswing.core.seeding import Stream, stream_key
 from upswing.maths.returns import lambda_returns
 
@@ -19,9 +17,9 @@ def test_each_agent_ends_and_is_bootstrapped_on_its_own():
     source, env = source_of(Relay), Relay()
     members = {"runner": "runner_0", "coach": "coach"}
     policies = {name: policy_for(env.observation_space(a), env.action_space(a)) for name, a in members.items()}
-    with contextlib.closing(TeamCollector(source, policies, 1, 7, Clock())) as collector:
+    with contextlib.closing(collector_for(source, policies, 1, 7)) as collector:
         state = collector.start(stream_key(0, Stream.RESET))
-        rollouts = jax.device_get(collector.collect(policies, state, stream_key(0, Stream.COLLECT), 0).rollout)
+        rollouts = jax.device_get(collector.collect(policies, state, stream_key(0, Stream.COLLECT), 0).rollouts)
     runners, coach = rollouts["runner"], rollouts["coach"]
     assert_array_equal(runners.valid.T, [[1, 1, 0, 0, 0, 1, 1], [1] * 7])
     assert_array_equal(coach.valid.T, [[0, 0, 0, 1, 1, 0, 0]])
@@ -77,8 +75,8 @@ def test_a_team_is_one_onnx_file_for_each_group(relay, tmp_path):
     ("sharing", "groups"), [("group", {"runner": 2, "coach": 1}), ("none", {"runner_0": 1, "runner_1": 1, "coach": 1})]
 )
 def test_sharing_decides_the_groups(sharing, groups):
-    roster = source_of(Relay, sharing=sharing).roster
-    assert {name: len(group.agents) for name, group in roster.groups.items()} == groups
+    found = source_of(Relay, sharing=sharing).groups
+    assert {name: len(group.agents) for name, group in found.by_name.items()} == groups
 
 
 def test_self_play_beats_a_random_player_and_its_first_snapshot(tmp_path):

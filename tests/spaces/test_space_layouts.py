@@ -135,8 +135,8 @@ def test_keys_that_would_share_a_name_are_refused():
 )
 def test_observation_keys_and_critic_keys_choose_the_leaves(keys, hidden, seen, recorded):
     source = source_of(Strict, observation_keys=keys, critic_keys=hidden)
-    assert [leaf.name for leaf in source.layouts.policy.leaves] == seen.split()
-    assert [leaf.name for leaf in source.layouts.observation.leaves] == recorded.split()
+    assert [leaf.name for leaf in source.spec.policy.leaves] == seen.split()
+    assert [leaf.name for leaf in source.spec.observation.leaves] == recorded.split()
 
 
 def test_observation_keys_leave_out_an_unsupported_part():
@@ -148,6 +148,6 @@ def test_observation_keys_leave_out_an_unsupported_part():
 
 def test_wrong_keys_are_explained():
     with pytest.raises(SettingError, match=r"no key 'imag'\. Did you mean 'image'"):
-        _ = source_of(Strict, observation_keys=("imag",)).layouts
+        _ = source_of(Strict, observation_keys=("imag",)).spec
     with pytest.raises(SettingError, match="nothing to see"):
-        _ = source_of(Strict, observation_keys=("mode",), critic_keys=("mode",)).layouts
+        _ = source_of(Strict, observation_keys=("mode",), critic_keys=("mode",)).spec

@@ -121,7 +121,7 @@ def test_an_env_that_cannot_save_restarts_its_episodes_and_says_so(tmp_path, cap
 def test_mujoco_is_not_trusted_to_a_pickle():
     import gymnasium
 
-    from upswing.envs.saved_state import can_save
+    from upswing.envs.host.saved_state import can_save
 
     pytest.importorskip("mujoco")
     # It has a set_state of its own, with another meaning.

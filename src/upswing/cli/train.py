@@ -60,8 +60,8 @@ def run(options: Table) -> int | None:
 
 
 def _record(finished: "Run", env: EnvLike, settings: EnvSettings) -> None:
-    from upswing.inference.evaluate import INHERITED_SETTINGS
     from upswing.inference.play import play
+    from upswing.inference.policy_env import INHERITED_SETTINGS
     from upswing.storage.run_folder import ANIMATION
 
     assert finished.folder

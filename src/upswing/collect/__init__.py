@@ -1,1 +1,1 @@
-"""The compiled and the host collector."""
+"""Collecting rollouts and evaluating policies, on a compiled env or a host env. `backend.py` chooses which."""

@@ -1,23 +1,32 @@
-"""What the collectors have in common."""
+"""The interface of a collector, which runs policies in an env and gives a rollout for each group that learns."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from jaxtyping import PyTree
+
+from upswing.core.rollout import Rollout
+from upswing.networks.policy import Policy
+
+Policies = Mapping[str, Policy]
+"""A policy for each group. An opponent that has none acts at random."""
 
 
 class CollectorState(NamedTuple):
-    arrays: Any
-    """The compiled envs' whole state, or the host envs' next views."""
+    """What a collector carries from one rollout to the next."""
+
+    arrays: dict[str, PyTree]
+    """By group: the compiled envs' whole state, or the views to act on next in host envs."""
     saved_envs: list[str] | None = None
     """Each host env's own state, if it offers one."""
 
 
 class Collected(NamedTuple):
     state: CollectorState
-    rollout: Any
-    """A `Rollout` or, with several agents, one for each group."""
+    rollouts: dict[str, Rollout]
     info: dict[str, float]
+    """The means of the numeric `info` fields, as columns of the metrics."""
     warnings: tuple[str, ...] = ()
 
 
@@ -26,16 +35,17 @@ class Collector(Protocol):
         """Begin an episode in every env."""
 
     def restore(self, state: CollectorState, columns: Iterable[str] = ()) -> bool:
-        """After `start`, put the envs back as they were. False if they cannot be. `columns` are the metrics' so far."""
+        """After `start`, put the envs back as they were, or give False. `columns` are those of the metrics so far."""
 
     def collect(
-        self, policy: Any, state: CollectorState, key: np.ndarray, step: int, correlation: Any = None
+        self, policies: Policies, state: CollectorState, key: np.ndarray, step: int, correlation: float | None = None
     ) -> Collected:
-        """One rollout. `step` is the run's step count so far, for messages. `correlation` is the noise's."""
+        """Collect one rollout. `step` is the run's step count, for messages, and `correlation` is the noise's."""
 
     def close(self) -> None: ...
 
 
-def at_step(step: int, time: int, lane: int, lanes: int) -> str:
-    own = f" (step {step // lanes + time + 1} of that copy)" if lanes > 1 else ""
-    return f"at step {step + time * lanes + lane + 1}{own}"
+def at_step(step: int, time: int, copy: int, num_envs: int) -> str:
+    """For a message: which of a run's steps one copy took, at `time` in a rollout that began after `step` steps."""
+    own = f" (step {step // num_envs + time + 1} of that copy)" if num_envs > 1 else ""
+    return f"at step {step + time * num_envs + copy + 1}{own}"

@@ -1,105 +1,177 @@
-"""The compiled collector: one scan over a JAX env."""
+"""Collecting and evaluating on a JAX env, where a whole rollout or episode is one compiled program."""
 
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, ArrayLike, PyTree
 
-from upswing.collect.collector import Collected, CollectorState, at_step
+from upswing.collect.collector import Collected, CollectorState, Policies, at_step
+from upswing.collect.evaluate import EVALUATION_ENVS, Evaluator
+from upswing.collect.runner import Episode, in_episode
 from upswing.core.clock import Clock
 from upswing.core.programs import as_key
 from upswing.core.rollout import Rollout
-from upswing.core.spaces import MASK
+from upswing.core.spaces import MASK, Arrays
+from upswing.envs.adapters.base import OpenEnv
+from upswing.envs.compiled.env import CompiledEnv, EnvState, Outcome
+from upswing.envs.compiled.tracing import EnvProgram, TracedEnv
 from upswing.envs.contract import Fault, find_fault
+from upswing.envs.groups import ALL
 from upswing.envs.info import InfoTotals
-from upswing.envs.jax_env import CompiledEnv, EnvState
-from upswing.envs.open import OpenEnv
 from upswing.envs.spec import NO_LEGAL_ACTION
-from upswing.envs.tracing import EnvProgram
 from upswing.networks.history import History
 from upswing.networks.policy import Policy
+from upswing.networks.team import Team
+
+
+class Scanned(NamedTuple):
+    """What `scan_envs` gives: a `Collected` whose values have not been checked, nor its `info` averaged."""
+
+    state: CollectorState
+    rollouts: dict[str, Rollout]
+    info: dict[str, Array]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def reset_envs(env: CompiledEnv, lanes: int, recall: History, key: Any) -> EnvState:
-    state = jax.vmap(env.reset)(jax.random.split(as_key(key), lanes))
-    return state._replace(view=recall.begin(state.observation)) if recall else state
+def _reset_envs(env: CompiledEnv, num_envs: int, history: History, key: ArrayLike) -> EnvState:
+    state = jax.vmap(env.reset)(jax.random.split(as_key(key), num_envs))
+    return state._replace(view=history.begin(state.observation)) if history else state
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def scan_envs(
-    env: CompiledEnv, steps: int, policy: Policy, state: EnvState, key: Any, correlation: Any
-) -> tuple[EnvState, Rollout, Any]:
-    lanes, recall = len(state.elapsed), policy.history
+    env: CompiledEnv, steps: int, policies: Policies, start: CollectorState, key: ArrayLike, correlation: Array | None
+) -> Scanned:
+    """Take `steps` steps in every copy of the env, and reset each copy when its episode ends."""
+    policy, history = policies[ALL], policies[ALL].history
     noise_key, step_key, reset_key = jax.random.split(as_key(key), 3)
 
-    def advance(state: EnvState, drawn: Any) -> tuple[EnvState, Any]:
+    def advance(state: EnvState, drawn: PyTree) -> tuple[EnvState, PyTree]:
         noise, step_keys, reset_keys = drawn
         view = state.view or state.observation
         distribution, memory = policy.respond(policy.encoder.centred(view))
         action = distribution.sample(noise)
-        moved, outcome = jax.vmap(env.step)(step_keys, state, policy.to_env(action))
+        stepped, outcome = jax.vmap(env.step)(step_keys, state, policy.to_env(action))
         done = outcome.terminated | outcome.truncated
 
-        def restart() -> EnvState:
+        def reset_ended() -> EnvState:
             choose = jax.vmap(lambda ended, new, old: jax.tree.map(functools.partial(jnp.where, ended), new, old))
-            return choose(done, jax.vmap(env.reset)(reset_keys), moved)
+            return choose(done, jax.vmap(env.reset)(reset_keys), stepped)
 
-        following = jax.lax.cond(jnp.any(done), restart, lambda: moved)
-        final = recall.follow(view, moved.observation, memory)
-        if recall:
-            following = following._replace(view=recall.restart(final, following.observation, done))
+        following = jax.lax.cond(jnp.any(done), reset_ended, lambda: stepped)
+        final = history.follow(view, stepped.observation, memory)
+        if history:
+            following = following._replace(view=history.restart(final, following.observation, done))
         return following, (view, action, distribution, outcome, final)
 
-    shape = (steps, lanes)
+    shape = (steps, len(start.arrays[ALL].elapsed))
     noise = policy.noise(noise_key, shape, correlation=correlation)
     drawn = noise, jax.random.split(step_key, shape), jax.random.split(reset_key, shape)
-    state, (observation, action, distribution, outcome, final) = jax.lax.scan(advance, state, drawn)
+    state, (view, action, distribution, outcome, final) = jax.lax.scan(advance, start.arrays[ALL], drawn)
     reward, terminated, truncated, info = outcome
-    valid = jnp.ones(shape, bool)
-    return state, Rollout(observation, action, distribution, reward, terminated, truncated, final, valid), info
+    rollout = Rollout(view, action, distribution, reward, terminated, truncated, final, jnp.ones(shape, bool))
+    return Scanned(CollectorState({ALL: state}), {ALL: rollout}, info)
 
 
 class CompiledCollector:
-    def __init__(self, source: OpenEnv, policy: Policy, lanes: int, steps: int, clock: Clock) -> None:
-        self.source, self.clock = source, clock
-        self._reset = EnvProgram(reset_envs, clock, source.traced, lanes, policy.history)
-        self.scan = EnvProgram(scan_envs, clock, source.traced, steps)
+    """The `Collector` for a JAX env."""
+
+    def __init__(self, env: TracedEnv, policies: Policies, num_envs: int, steps: int, clock: Clock) -> None:
+        self._env, self._clock = env, clock
+        self._reset = EnvProgram(_reset_envs, clock, env, num_envs, policies[ALL].history)
+        self.scan = EnvProgram(scan_envs, clock, env, steps)
 
     def start(self, key: np.ndarray) -> CollectorState:
-        return CollectorState(self._reset(key))
+        return CollectorState({ALL: self._reset(key)})
 
     def restore(self, state: CollectorState, columns: Iterable[str] = ()) -> bool:
         return True
 
     def collect(
-        self, policy: Policy, state: CollectorState, key: np.ndarray, step: int, correlation: Any = None
+        self, policies: Policies, state: CollectorState, key: np.ndarray, step: int, correlation: float | None = None
     ) -> Collected:
         # Acting is fused with the env's step, so its time cannot be told apart.
-        with self.clock.measure("env"):
-            return self.inspect(self.scan(policy, state.arrays, key, correlation), step)
+        with self._clock.measure("env"):
+            return self.inspect(self.scan(policies, state, key, correlation), step)
 
-    def inspect(self, scanned: tuple[EnvState, Rollout, dict[str, Any]], step: int) -> Collected:
-        """Check what a scan gave, and total its `info`."""
-        arrays, rollout, info = scanned
+    def inspect(self, scanned: Scanned, step: int) -> Collected:
+        """Check the values that a scan gave, since compiled code cannot raise, and average its `info`."""
+        rollout, spec = scanned.rollouts[ALL], self._env.spec
         reward = np.asarray(rollout.reward)
-        layout = self.source.layouts.observation
-        if fault := find_fault(layout, reward, rollout.observation, rollout.final_observation):
-            (time, lane, *_), problem = fault
-            raise Fault(problem, lane).at(self.source.name, at_step(step, time, lane, reward.shape[1]))
-        if MASK in rollout.observation:
-            for time, lane in np.argwhere(
-                ~self.source.layouts.action.allows_any(np.asarray(rollout.observation[MASK]))
-            ):
-                raise Fault(NO_LEGAL_ACTION, lane).at(self.source.name, at_step(step, time, lane, reward.shape[1]))
+        fault = find_fault(spec.observation, reward, rollout.observation, rollout.final_observation)
+        if not fault and MASK in rollout.observation:
+            stuck = np.argwhere(~spec.action.allows_any(np.asarray(rollout.observation[MASK])))
+            fault = (stuck[0], NO_LEGAL_ACTION) if len(stuck) else None
+        if fault:
+            (time, copy, *_), problem = fault
+            raise Fault(problem, copy).at(self._env.name, at_step(step, time, copy, reward.shape[1]))
         totals = InfoTotals()
-        for name, values in info.items():
+        for name, values in scanned.info.items():
             done = np.asarray(rollout.terminated) | np.asarray(rollout.truncated)
             totals.add_batch(name, np.asarray(values), np.asarray(rollout.valid), done)
-        return Collected(CollectorState(arrays), rollout, totals.means())
+        return Collected(scanned.state, scanned.rollouts, totals.means())
 
     def close(self) -> None:
         """A compiled env holds nothing."""
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _play_episodes(env: CompiledEnv, sample: bool, policy: Policy, seeds: Array, cap: Array) -> PyTree:
+    """Play an episode for each seed. Gives each one's last state, last outcome and return."""
+
+    def episode(seed: Array) -> tuple[EnvState, Outcome, Array]:
+        key = as_key(jnp.stack([jnp.zeros_like(seed), seed]))
+
+        def as_batch(state: EnvState) -> Arrays:
+            return {name: array[None] for name, array in state.observation.items()}
+
+        def advance(carry: PyTree) -> PyTree:
+            state, _, total, view = carry
+            step_key, action_key = jax.random.split(jax.random.fold_in(key, state.elapsed + 1))
+            action, memory = policy.decide(policy.encoder.centred(view), action_key if sample else None)
+            state, outcome = env.step(step_key, state, {name: array[0] for name, array in action.items()})
+            view = policy.history.follow(view, as_batch(state), memory)
+            return state, outcome._replace(info={}), total + outcome.reward, view
+
+        def goes_on(carry: PyTree) -> Array:
+            """An episode also stops at a value that is not finite or an empty mask, which the caller then finds."""
+            state, outcome, *_ = carry
+            finite = jnp.stack([jnp.isfinite(array).all() for array in (outcome.reward, *state.observation.values())])
+            can_act = finite.all() & jnp.any(state.observation.get(MASK, True))
+            return ~(outcome.terminated | outcome.truncated) & (state.elapsed < cap) & can_act
+
+        state, zero, false = env.reset(jax.random.fold_in(key, 0)), jnp.float32(0), jnp.bool(False)
+        start = state, Outcome(zero, false, false, {}), zero, policy.history.begin(as_batch(state))
+        state, outcome, total, _ = jax.lax.while_loop(goes_on, advance, start)
+        return state._replace(inner=None), outcome, total
+
+    return jax.vmap(episode)(seeds)
+
+
+class CompiledEvaluator(Evaluator):
+    """The `Evaluator` for a JAX env."""
+
+    def __init__(self, env: OpenEnv, traced: TracedEnv, max_steps: int | None, clock: Clock) -> None:
+        super().__init__(env, max_steps, clock)
+        self._programs = [EnvProgram(_play_episodes, clock, traced, sample) for sample in (False, True)]
+
+    def _prepare(self, episodes: int) -> int:
+        return EVALUATION_ENVS
+
+    def _play_round(
+        self, policy: Policy | Team, sample: bool, seeds: list[int], wanted: int, cap: int
+    ) -> list[Episode]:
+        last, outcome, totals = jax.device_get(
+            self._programs[sample](policy, np.array(seeds, np.uint32), np.int32(cap))
+        )
+        lengths, unfinished = last.elapsed, ~(outcome.terminated | outcome.truncated)
+        if fault := find_fault(self._env.spec.observation, outcome.reward, last.observation):
+            raise Fault(fault[1]).at(self._env.name, in_episode(lengths[fault[0]]))
+        for length in lengths[unfinished & (lengths < cap)]:
+            raise Fault(NO_LEGAL_ACTION).at(self._env.name, in_episode(length))
+        columns = (column.tolist() for column in (totals, lengths, unfinished, outcome.terminated))
+        return [Episode._make((*row, {})) for row in zip(*columns, strict=True)]

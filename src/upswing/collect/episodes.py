@@ -5,8 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from upswing.core.rollout import Rollout
+from upswing.core.stored import stored
 
 
+@stored("returns", "lengths")
 class Episodes(NamedTuple):
     returns: np.ndarray
     lengths: np.ndarray
@@ -17,7 +19,7 @@ class Episodes(NamedTuple):
 
 
 def follow_episodes(running: Episodes, rollout: Rollout) -> tuple[Episodes, Episodes]:
-    """From each lane's episode so far, the episodes that the rollout finishes and those that it leaves running."""
+    """Continue each lane's `running` episode. Gives those that the rollout finishes, and those it leaves running."""
     valid = np.asarray(rollout.valid)
     done = np.asarray(rollout.terminated) | np.asarray(rollout.truncated)
     ended = done.sum(axis=0)
@@ -31,6 +33,6 @@ def follow_episodes(running: Episodes, rollout: Rollout) -> tuple[Episodes, Epis
         return sums
 
     returns, lengths = totals(np.where(valid, rollout.reward, 0), running.returns), totals(valid, running.lengths)
-    # An episode that ends in filler was given up.
+    # An episode that ends in padding was dropped.
     whole = np.sort(episode[done & valid])
     return Episodes(returns[whole], lengths[whole]), Episodes(returns[last], lengths[last])

@@ -28,11 +28,6 @@ def child_key(key: np.ndarray, index: int) -> np.ndarray:
     return np.random.SeedSequence(key, spawn_key=(index,)).generate_state(2)
 
 
-def alternating(seeds: list[int]) -> list[int]:
-    """Make seeds even and odd in turn. In a two-sided game that picks the policy's side, so it plays both equally."""
-    return [seed & ~1 | index % 2 for index, seed in enumerate(seeds)]
-
-
 def env_seeds(key: np.ndarray, count: int) -> list[int]:
     """Seeds for `count` host envs or episodes. They fit an int32, which many simulators require."""
     return (np.random.SeedSequence(key).generate_state(count) >> 1).tolist()

@@ -1,1 +1,1 @@
-"""Built-in JAX tasks, and adapters that turn every outside convention into one."""
+"""Opening an env of any API, and stepping it through one interface. `open.py` is the place to start."""

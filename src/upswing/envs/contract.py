@@ -1,41 +1,51 @@
-"""What any env must give, and the one form that it is turned into."""
+"""What any env must give, and the `Pool` interface through which every host env is stepped."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from upswing.core.errors import EnvError, describe_exception
 from upswing.core.spaces import Arrays, Layout
+from upswing.core.types import Table
 from upswing.envs.info import NUMBERS, InfoTotals, is_one_number
+
+Flags = NDArray[np.bool_]
+Seeds = Sequence[int | None]
+GroupArrays = dict[str, Arrays]
+"""Observations or actions by group. A group has a row for each lane: the first env's agents, then the second's."""
+StepResult = tuple[Any, Any, Any, Any, Table]
+"""What an env's own `step` gave: observation, reward, terminated, truncated and info."""
 
 
 class Fault(EnvError):
-    """A broken contract, before the caller has added which env it was and at which step."""
+    """An env's failure, before the caller has added the env's name and the step."""
 
-    def __init__(self, problem: str, lane: int | None = None, broke: bool = False) -> None:
-        super().__init__(problem, lane, broke)
-        self.problem, self.lane = problem, lane
-        self.broke = broke
-        """Whether the simulator raised, crashed or stalled, so that a new one might do better."""
+    def __init__(self, problem: str, copy: int | None = None, crashed: bool = False) -> None:
+        super().__init__(problem, copy, crashed)
+        self.problem, self.copy = problem, copy
+        self.crashed = crashed
+        """Whether the simulator raised, died or stalled, so that a new one might do better."""
 
     def __str__(self) -> str:
         return self.problem
 
     @classmethod
-    def of(cls, error: Exception, call: str, lane: int | None = None) -> "Fault":
+    def of(cls, error: Exception, call: str, copy: int | None = None) -> "Fault":
         if isinstance(error, EnvError):
-            return cls(f"in {call}(), {error}", lane)
-        return cls(f"{call}() raised {describe_exception(error)}", lane, broke=True)
+            return cls(f"in {call}(), {error}", copy)
+        return cls(f"{call}() raised {describe_exception(error)}", copy, crashed=True)
 
     def at(self, env: str, when: str) -> EnvError:
-        copy = "" if self.lane is None else f" (copy {self.lane})"
+        copy = "" if self.copy is None else f" (copy {self.copy})"
         return EnvError(f"{env}{copy} failed {when}: {self.problem}")
 
 
 @contextlib.contextmanager
-def blaming(env: str, when: str) -> Iterator[None]:
+def locating_faults(env: str, when: str) -> Iterator[None]:
+    """Turn a `Fault` in the block into an error that says which env failed, and when."""
     try:
         yield
     except Fault as fault:
@@ -43,44 +53,63 @@ def blaming(env: str, when: str) -> Iterator[None]:
 
 
 class Transition(NamedTuple):
-    """One step of every lane, in arrays that nothing else holds."""
+    """One step of every lane of a group, in arrays that nothing else holds."""
 
     observation: Arrays
     """What to act on next: after an episode's end, the next episode's first observation."""
     final_observation: Arrays
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    valid: np.ndarray
+    reward: NDArray[np.float64]
+    terminated: Flags
+    truncated: Flags
+    valid: Flags
+    """False for padding, where no agent acted. Truncated padding marks an episode that was dropped unfinished."""
 
     @property
-    def over(self) -> np.ndarray:
-        return self.terminated | self.truncated
-
-    @property
-    def dropped(self) -> np.ndarray:
-        """Where an episode was given up, because its env had to start afresh."""
-        return self.truncated & ~self.valid
-
-    @property
-    def restarts(self) -> np.ndarray:
-        """Where `observation` does not follow from the last: after an episode's end, or after a step sat out."""
+    def starts_anew(self) -> Flags:
+        """Where `observation` does not follow from the last one: after an episode's end, or after padding."""
         return self.terminated | self.truncated | ~self.valid
 
 
+class Step(NamedTuple):
+    """One step of every env in a pool."""
+
+    groups: dict[str, Transition]
+    done: Flags
+    """For each env, whether the episode is over for all its agents."""
+
+    @property
+    def observations(self) -> GroupArrays:
+        return {name: transition.observation for name, transition in self.groups.items()}
+
+    @property
+    def dropped(self) -> Flags:
+        """For each env, whether its episode was dropped unfinished, because the env had to start afresh."""
+        first = next(iter(self.groups.values()))
+        return (first.truncated & ~first.valid).reshape(len(self.done), -1)[:, 0]
+
+    @classmethod
+    def dropping(cls, observations: GroupArrays, num_envs: int) -> "Step":
+        """The padding for envs that dropped their episodes, and have begun new ones with `observations`."""
+        groups = {}
+        for name, observation in observations.items():
+            no = np.zeros(len(next(iter(observation.values()))), bool)
+            groups[name] = Transition(observation, observation, np.zeros(len(no)), no, truncated=~no, valid=no)
+        return cls(groups, np.ones(num_envs, bool))
+
+
 class Pool(Protocol):
-    """Host envs that step together. A broken contract raises a `Fault`."""
+    """Copies of a host env that step together. A pool checks what they give, and raises a `Fault` for bad values."""
 
-    lanes: int
+    num_envs: int
 
-    def reset(self, seeds: list[Any], active: np.ndarray | None = None) -> Arrays:
-        """Begin an episode in each lane, or in the `active` ones. A seed of None goes on with the lane's stream."""
+    def reset(self, seeds: Seeds, active: Flags | None = None) -> GroupArrays:
+        """Begin an episode in each env, or in the `active` ones. A seed of None continues the env's random stream."""
 
-    def step(self, actions: Arrays, active: np.ndarray | None = None) -> Transition:
-        """Step each lane and restart those that end. With `active`, only those lanes matter, and none need restart."""
+    def step(self, actions: GroupArrays, active: Flags | None = None) -> Step:
+        """Step each env and reset those that end. With `active`, only those envs matter, and none needs a reset."""
 
     def take_info(self) -> InfoTotals:
-        """The totals since the last call."""
+        """The totals of the numeric `info` fields since the last call."""
 
     def save(self) -> list[str] | None:
         """Each env's state, or None if they offer no way to save it."""
@@ -90,13 +119,21 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
-def unpack_reset(result: Any) -> tuple[Any, dict[Any, Any]]:
+def arrays_in(nested: object) -> list[np.ndarray]:
+    """The arrays in nested dicts, tuples and lists, such as a `Step`. Workers need this without importing JAX."""
+    if isinstance(nested, dict | tuple | list):
+        parts = nested.values() if isinstance(nested, dict) else nested
+        return [array for part in parts for array in arrays_in(part)]
+    return [np.asarray(nested)]
+
+
+def unpack_reset(result: object) -> tuple[Any, Table]:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise EnvError("the result must be (observation, info), as in Gymnasium, where info is a dict")
     return result
 
 
-def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, dict[Any, Any]]:
+def unpack_step(result: StepResult) -> StepResult:
     count = len(result) if isinstance(result, tuple | list) else 1
     if count != 5:
         old = " That is the old Gym API: split done into terminated and truncated." if count == 4 else ""
@@ -106,7 +143,7 @@ def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, dict[Any, Any]]:
     return result
 
 
-def one_number(value: Any, field: str) -> Any:
+def one_number(value: object, field: str) -> float | np.number | np.bool_:
     if isinstance(value, NUMBERS):
         return value
     array = np.asarray(value)
@@ -121,10 +158,4 @@ def find_fault(layout: Layout, reward: np.ndarray | None, *observations: Arrays)
     if reward is not None and not np.isfinite(reward).all():
         index = tuple(np.argwhere(~np.isfinite(reward))[0].tolist())
         faults.append((index, f"'reward' is {reward[index]}"))
-    return min(faults, key=lambda fault: fault[0], default=None)
-
-
-def check_values(layout: Layout, reward: np.ndarray | None, *observations: Arrays) -> None:
-    """Raise a `Fault` for a bad value in one step of every lane."""
-    if fault := find_fault(layout, reward, *observations):
-        raise Fault(fault[1], fault[0][0])
+    return min(faults, key=lambda fault: fault[0]) if faults else None

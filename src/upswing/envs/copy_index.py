@@ -7,23 +7,22 @@ import contextlib
 import inspect
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import filelock
 import platformdirs
 
 ARGUMENT = "copy_index"
-_held: dict[int, tuple[Any, filelock.BaseFileLock]] = {}
+_held: dict[int, tuple[object, filelock.BaseFileLock]] = {}
 
 
-def is_asked_for(creator: Any) -> bool:
+def is_asked_for(creator: Callable[..., object]) -> bool:
     try:
         return ARGUMENT in inspect.signature(creator).parameters
     except ValueError:  # A class from a C extension has no signature.
         return False
 
 
-def make_numbered(make: Callable[..., Any]) -> Any:
+def make_numbered(make: Callable[..., object]) -> object:
     """Make an env with the lowest free index, which is its own until `release`."""
     index, lock = _claim()
     with contextlib.ExitStack() as on_failure:
@@ -35,7 +34,7 @@ def make_numbered(make: Callable[..., Any]) -> Any:
     return env
 
 
-def release(env: Any) -> None:
+def release(env: object) -> None:
     if held := _held.pop(id(getattr(env, "unwrapped", env)), None):
         held[1].release()
 

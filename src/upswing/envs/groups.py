@@ -1,117 +1,116 @@
-"""The agents of a PettingZoo parallel env, sorted into the groups that each share one policy."""
+"""An env's agents, sorted into groups that each share one policy. A single agent is one group of one."""
 
-import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from upswing.core.errors import EnvError, SettingError, describe_exception
-from upswing.core.spaces import MASK_KEY, STATE, Layout, Leaf
-from upswing.envs.spec import AgentSpec, first_info
+from upswing.core.errors import SettingError
+from upswing.core.rollout import Rollout
+from upswing.core.seeding import child_key, env_seeds
+from upswing.envs.spec import AgentSpec
 from upswing.settings.run import EnvSettings
 
-SHARED, OPPONENT = "all", "opponent"
+ALL, OPPONENT = "all", "opponent"
+Agents = tuple[Hashable, ...]
 
 
 @dataclass(frozen=True)
-class Group:
-    agents: tuple[Any, ...]
-    layouts: AgentSpec
+class AgentGroup:
+    agents: Agents
+    spec: AgentSpec
 
 
 @dataclass(frozen=True)
 class AgentGroups:
-    groups: dict[str, Group]
+    """The groups of one env. Its last three methods hold all that training does differently for a multi-agent env."""
+
+    by_name: dict[str, AgentGroup]
+    multi_agent: bool = True
     two_sided: bool = False
     """The groups are the policy and its opponent, which change sides after each episode."""
 
+    @classmethod
+    def single(cls, spec: AgentSpec) -> "AgentGroups":
+        return cls({ALL: AgentGroup(("agent",), spec)}, multi_agent=False)
+
     @property
-    def learners(self) -> dict[str, Group]:
-        return {name: group for name, group in self.groups.items() if not (self.two_sided and name == OPPONENT)}
+    def learners(self) -> dict[str, AgentGroup]:
+        return {name: group for name, group in self.by_name.items() if not (self.two_sided and name == OPPONENT)}
 
-    def seats(self, swapped: bool) -> dict[str, tuple[Any, ...]]:
+    def swaps_sides(self, seed: int | None) -> bool:
+        """Whether an episode with this seed is played with the sides swapped, as it is for an odd one."""
+        return self.two_sided and bool((seed or 0) % 2)
+
+    def agents(self, swapped: bool) -> dict[str, Agents]:
         """The agents that each group plays."""
-        agents = [group.agents for group in self.groups.values()]
-        return dict(zip(self.groups, agents[::-1] if swapped else agents, strict=True))
+        agents = [group.agents for group in self.by_name.values()]
+        return dict(zip(self.by_name, agents[::-1] if swapped else agents, strict=True))
+
+    def seeds(self, key: np.ndarray, count: int) -> list[int]:
+        """Seeds for `count` envs or episodes. With several agents they are even and odd in turn, to play both sides."""
+        return with_parities(env_seeds(key, count), range(count)) if self.multi_agent else env_seeds(key, count)
+
+    def learner_keys(self, key: np.ndarray) -> dict[str, np.ndarray]:
+        """An independent random key for each group that learns."""
+        return {name: child_key(key, index) if self.multi_agent else key for index, name in enumerate(self.learners)}
+
+    def count_steps(self, rollouts: Mapping[str, Rollout]) -> int:
+        """The env steps in the groups' rollouts. Padding is no step for one agent, but an absent agent's env steps."""
+        name, rollout = next(iter(rollouts.items()))
+        valid = np.asarray(rollout.valid)
+        return valid.size // len(self.by_name[name].agents) if self.multi_agent else int(np.count_nonzero(valid))
 
 
-def read_roster(env: Any, name: str, settings: EnvSettings, keys: Mapping[str, tuple[str, ...]]) -> AgentGroups:
-    """`keys` are the observation keys of the agents for which they are not the settings' own."""
-    agents, infos = list(env.possible_agents), first_info(env)
-    if not agents or len(set(map(str, agents))) < len(agents):
-        raise EnvError(f"{name}.possible_agents must name each agent that can ever appear, once.")
+def with_parities(seeds: Iterable[int], others: Iterable[int | None]) -> list[int]:
+    """Each seed, made even or odd like its counterpart in `others`, so that both pick the same side of a game."""
+    return [seed & ~1 | (other or 0) % 2 for seed, other in zip(seeds, others, strict=True)]
 
-    def layouts(agent: Any) -> AgentSpec:
-        own = dataclasses.replace(settings, observation_keys=keys.get(str(agent), settings.observation_keys))
-        try:
-            spaces = env.observation_space(agent), env.action_space(agent)
-        except Exception as error:
-            raise EnvError(f"{name} gives no spaces for {agent}: {describe_exception(error)}") from error
-        # An agent that joins later is taken to be like those that are there at the start.
-        known = [infos[agent]] if agent in infos else infos.values()
-        has_mask = any(isinstance(info, Mapping) and MASK_KEY in info for info in known)
-        return AgentSpec.of(*spaces, own, lambda: "info" if has_mask else None)
 
-    each = {agent: layouts(agent) for agent in agents}
-    if settings.central_critic:
-        state = _state_leaf(env, name)
-        each = {a: dataclasses.replace(x, observation=Layout((*x.observation.leaves, state))) for a, x in each.items()}
+def group_agents(specs: dict[Hashable, AgentSpec], settings: EnvSettings, env_name: str) -> AgentGroups:
+    """Sort the agents of a multi-agent env as the settings `sharing`, `self_play` and `opponent` say."""
     if settings.self_play or settings.opponent:
         if settings.sharing == "none":
             raise SettingError("self_play and opponent train one policy for both sides, so sharing cannot be none.")
-        return _two_sides(each, name)
+        return _two_sides(specs, env_name)
     if settings.sharing == "all":
-        _require_alike(each, f"sharing = all needs the agents of {name} to have the same spaces")
-        return AgentGroups({SHARED: Group(tuple(agents), each[agents[0]])})
-    return AgentGroups(
-        _by_name(each) if settings.sharing == "group" else {str(a): Group((a,), each[a]) for a in agents}
-    )
+        spec = _common_spec(specs, f"sharing = all needs the agents of {env_name} to have the same spaces")
+        return AgentGroups({ALL: AgentGroup(tuple(specs), spec)})
+    if settings.sharing == "group":
+        return AgentGroups(_group_by_name(specs))
+    return AgentGroups({str(agent): AgentGroup((agent,), spec) for agent, spec in specs.items()})
 
 
-def _by_name(each: dict[Any, AgentSpec]) -> dict[str, Group]:
-    """Namesakes whose spaces differ are groups under their first agents' names."""
-    found: dict[tuple[str, AgentSpec], list[Any]] = {}
-    for agent, layouts in each.items():
-        found.setdefault((re.sub(r"[\W_]*\d+$", "", str(agent)) or "agent", layouts), []).append(agent)
+def _group_by_name(specs: dict[Hashable, AgentSpec]) -> dict[str, AgentGroup]:
+    """Group `runner_0` and `runner_1` as `runner`. If their spaces differ, each part takes its first agent's name."""
+    found: dict[tuple[str, AgentSpec], list[Hashable]] = {}
+    for agent, spec in specs.items():
+        found.setdefault((re.sub(r"[\W_]*\d+$", "", str(agent)) or "agent", spec), []).append(agent)
     stems = [stem for stem, _ in found]
     return {
-        stem if stems.count(stem) == 1 else str(agents[0]): Group(tuple(agents), layouts)
-        for (stem, layouts), agents in found.items()
+        stem if stems.count(stem) == 1 else str(agents[0]): AgentGroup(tuple(agents), spec)
+        for (stem, spec), agents in found.items()
     }
 
 
-def _two_sides(each: dict[Any, AgentSpec], name: str) -> AgentGroups:
-    _require_alike(each, f"self_play and opponent need the agents of {name} to have the same spaces")
-    sides = [(agent,) for agent in each] if len(each) == 2 else [group.agents for group in _by_name(each).values()]
+def _two_sides(specs: dict[Hashable, AgentSpec], env_name: str) -> AgentGroups:
+    spec = _common_spec(specs, f"self_play and opponent need the agents of {env_name} to have the same spaces")
+    sides = [(agent,) for agent in specs] if len(specs) == 2 else [x.agents for x in _group_by_name(specs).values()]
     if len(sides) != 2 or len(sides[0]) != len(sides[1]):
         raise SettingError(
-            f"self_play and opponent need two agents, or two groups of one size, but {name} has "
-            f"{', '.join(map(str, each))}. Without them, all the groups learn against each other."
+            f"self_play and opponent need two agents, or two groups of one size, but {env_name} has "
+            f"{', '.join(map(str, specs))}. Without them, all the groups learn against each other."
         )
-    layouts = next(iter(each.values()))
-    return AgentGroups({SHARED: Group(sides[0], layouts), OPPONENT: Group(sides[1], layouts)}, two_sided=True)
+    return AgentGroups({ALL: AgentGroup(sides[0], spec), OPPONENT: AgentGroup(sides[1], spec)}, two_sided=True)
 
 
-def _require_alike(each: dict[Any, AgentSpec], rule: str) -> None:
-    (first, like), *rest = each.items()
-    for agent, layouts in rest:
-        if layouts != like:
+def _common_spec(specs: dict[Hashable, AgentSpec], rule: str) -> AgentSpec:
+    (first, common), *rest = specs.items()
+    for agent, spec in rest:
+        if spec != common:
             raise SettingError(
-                f"{rule}, but {first} has ({like.policy}; {like.action}) and {agent} has "
-                f"({layouts.policy}; {layouts.action}), or other bounds."
+                f"{rule}, but {first} has ({common.policy}; {common.action}) and {agent} has "
+                f"({spec.policy}; {spec.action}), or other bounds."
             )
-
-
-def _state_leaf(env: Any, name: str) -> Leaf:
-    try:
-        state = np.asarray(env.state())
-        if state.dtype.kind not in "fiub" or not state.size:
-            raise TypeError(f"it gave {state!r:.60}")
-    except Exception as error:
-        raise SettingError(
-            f"central_critic needs {name}.state() to give an array of numbers: {describe_exception(error)}"
-        ) from error
-    return Leaf(STATE, (), False, state.shape, state.dtype.name, (), ())
+    return common

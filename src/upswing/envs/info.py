@@ -1,8 +1,7 @@
-"""The numeric fields of `info`, on their way to columns of the metrics."""
+"""The numeric fields of `info`, totalled into columns of the metrics."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
 
@@ -16,13 +15,13 @@ def is_one_number(array: np.ndarray) -> bool:
 
 
 class InfoHistory:
-    """The episode in which one lane first gave each key."""
+    """Remembers the episode in which one lane first gave each key, to tell whether the key recurs."""
 
     def __init__(self) -> None:
-        self._first: dict[Any, int] = {}
+        self._first: dict[Hashable, int] = {}
         self.episode = 0
 
-    def recurs(self, key: Any) -> bool:
+    def recurs(self, key: Hashable) -> bool:
         if len(self._first) > _MOST_REMEMBERED:
             self._first.clear()
         return self._first.setdefault(key, self.episode) != self.episode
@@ -32,15 +31,15 @@ class InfoTotals(dict[str, list[float]]):
     """The sum and the count of each field's finite values, over all steps and over episodes' last steps."""
 
     def __init__(self) -> None:
-        self.steady: set[Any] = set()
+        self.recurring: set[Hashable] = set()
         """The keys that one lane has given in more than one episode."""
 
-    def add(self, info: dict[Any, Any], done: bool, history: InfoHistory) -> None:
+    def add(self, info: Mapping[str, object], done: bool, history: InfoHistory) -> None:
         for key, value in info.items():
             if isinstance(value, NUMBERS) or (isinstance(value, np.ndarray) and is_one_number(value)):
                 number = float(value if isinstance(value, NUMBERS) else value.item())
-                if key not in self.steady and history.recurs(key):
-                    self.steady.add(key)
+                if key not in self.recurring and history.recurs(key):
+                    self.recurring.add(key)
                 if math.isfinite(number):
                     self.count(f"info/{key}", number, 1)
                     if done:
@@ -61,7 +60,7 @@ class InfoTotals(dict[str, list[float]]):
             self[name] = [total, count]
 
     def merge(self, other: "InfoTotals") -> None:
-        self.steady |= other.steady
+        self.recurring |= other.recurring
         for name, (total, count) in other.items():
             self.count(name, total, count)
 
@@ -70,15 +69,15 @@ class InfoTotals(dict[str, list[float]]):
 
 
 class InfoColumns:
-    """The columns of a whole run. Keys that change with each episode can take only half of the room."""
+    """Limits the columns of a whole run. Keys that change with each episode can take only half of the room."""
 
     def __init__(self, earlier: Iterable[str] = ()) -> None:
         self._names = {name for name in earlier if name.startswith(_PREFIXES)}
 
     def means(self, totals: InfoTotals) -> dict[str, float]:
-        steady = {f"{prefix}{key}" for key in totals.steady for prefix in _PREFIXES}
-        new = sorted(totals.keys() - self._names, key=lambda name: (name not in steady, -totals[name][1], name))
+        recurring = {f"{prefix}{key}" for key in totals.recurring for prefix in _PREFIXES}
+        new = sorted(totals.keys() - self._names, key=lambda name: (name not in recurring, -totals[name][1], name))
         for name in new:
-            if len(self._names) < (_MOST_COLUMNS if name in steady else _COLUMNS_ON_SIGHT):
+            if len(self._names) < (_MOST_COLUMNS if name in recurring else _COLUMNS_ON_SIGHT):
                 self._names.add(name)
         return {name: mean for name, mean in totals.means().items() if name in self._names}

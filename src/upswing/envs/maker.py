@@ -11,6 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from upswing.core import references
 from upswing.core.errors import EnvError, UpswingError, describe_exception, missing_extra
+from upswing.core.types import Table
 from upswing.envs import copy_index
 from upswing.envs.atari import make_atari
 from upswing.envs.registry import creator_of, make_from_spec, portable
@@ -23,37 +24,33 @@ class Maker:
     name: str
     recipe: Any
     """A Gymnasium spec, a class, a factory, or a reference to one."""
-    kwargs: dict[str, Any]
-    max_episode_steps: int | None
-    atari: bool = False
-    _made: list[Any] = field(default_factory=list, compare=False)
+    kwargs: Table
+    time_limit: int | None
+    is_atari: bool = False
+    _adopted: list[object] = field(default_factory=list, compare=False)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         recipe = portable(self.recipe) if isinstance(self.recipe, EnvSpec) else self.recipe
-        return Maker, (self.name, recipe, self.kwargs, self.max_episode_steps, self.atari)
+        return Maker, (self.name, recipe, self.kwargs, self.time_limit, self.is_atari)
 
-    def make(self) -> Any:
-        """A host env that no earlier call gave."""
-        env = self.construct()
-        self.claim(env)
-        return env if isinstance(self.recipe, EnvSpec) else with_time_limit(env, self.max_episode_steps)
-
-    def claim(self, env: Any) -> None:
+    def adopt(self, env: object) -> object:
+        """Check that a host env from `make` is a new one, and give it the time limit if it does not have it yet."""
         core = getattr(env, "unwrapped", env)
-        if any(core is other for other in self._made):
+        if any(core is other for other in self._adopted):
             raise EnvError(
                 f"{self.name} returned the same env twice, so its copies would disturb each other. "
                 "Make a new env in each call, or pass the instance itself."
             )
-        self._made.append(core)
+        self._adopted.append(core)
+        return env if isinstance(self.recipe, EnvSpec) else with_time_limit(env, self.time_limit)
 
-    def construct(self) -> Any:
-        """Whatever the recipe gives, which may be an env of any kind."""
+    def make(self) -> object:
+        """Follow the recipe, which may give an env of any API."""
         try:
-            if self.atari:
-                return with_time_limit(make_atari(self.recipe, self.kwargs), self.max_episode_steps)
+            if self.is_atari:
+                return with_time_limit(make_atari(self.recipe, self.kwargs), self.time_limit)
             if isinstance(self.recipe, EnvSpec):
-                creator, limit = creator_of(self.recipe), self.max_episode_steps
+                creator, limit = creator_of(self.recipe), self.time_limit
                 make = functools.partial(make_from_spec, self.recipe, max_episode_steps=limit, **self.kwargs)
             else:
                 make = functools.partial(creator := references.load(self.recipe), **self.kwargs)
@@ -69,7 +66,7 @@ class Maker:
             hint = " Its arguments come from env_kwargs." if isinstance(error, TypeError) else ""
             raise EnvError(f"Making {self.name} failed with {describe_exception(error)}.{hint}") from error
 
-    def can_travel(self) -> bool:
+    def can_be_pickled(self) -> bool:
         """Whether the recipe can be sent to another process. One that holds a lock or a socket cannot."""
         try:
             cloudpickle.dumps(self)
@@ -77,7 +74,7 @@ class Maker:
             return False
         return True
 
-    def rendering(self, mode: str) -> "Maker":
+    def with_render_mode(self, mode: str) -> "Maker":
         """The same recipe with a `render_mode`, if it takes one."""
         if not isinstance(self.recipe, EnvSpec):
             parameters = inspect.signature(references.load(self.recipe)).parameters.values()
@@ -86,11 +83,17 @@ class Maker:
         return replace(self, kwargs={**self.kwargs, "render_mode": mode})
 
 
-def with_time_limit(env: Any, limit: int | None) -> Any:
+def with_time_limit(env: object, limit: int | None) -> object:
     if limit is None:
         return env
-    if hasattr(env, "possible_agents"):
-        raise EnvError("max_episode_steps cannot reach inside a PettingZoo env. Give it its own limit, in env_kwargs.")
     if not isinstance(env, gymnasium.Env):
         raise EnvError(f"max_episode_steps needs {type(env).__name__} to be a subclass of gymnasium.Env.")
     return gymnasium.wrappers.TimeLimit(env, limit)
+
+
+def close_env(env: object) -> None:
+    try:
+        if hasattr(env, "close"):
+            env.close()
+    finally:
+        copy_index.release(env)

@@ -1,25 +1,18 @@
 """Uniformly random legal actions."""
 
-from typing import Any
-
 import numpy as np
 
 from upswing.core.spaces import MASK, Arrays, Layout, Leaf
-from upswing.envs.agents_pool import by_env
+from upswing.envs.contract import GroupArrays
 from upswing.envs.groups import AgentGroups
-from upswing.envs.spec import AgentSpec
 
 
-def random_step(form: AgentSpec | AgentGroups, observation: Any, envs: int, rng: np.random.Generator) -> Any:
-    """Actions for a step of a pool, of one agent or of several."""
-    if isinstance(form, AgentSpec):
-        return random_actions(form.action, observation, rng)
-    groups = form.groups.items()
-    return {name: by_env(random_actions(group.layouts.action, observation[name], rng), envs) for name, group in groups}
+def random_group_actions(groups: AgentGroups, observations: GroupArrays, rng: np.random.Generator) -> GroupArrays:
+    return {name: random_actions(group.spec.action, observations[name], rng) for name, group in groups.by_name.items()}
 
 
 def random_actions(layout: Layout, observation: Arrays, rng: np.random.Generator) -> Arrays:
-    """One for each row of `observation`, within its mask if it has one."""
+    """An action for each row of `observation`, within its mask if it has one."""
     lanes = len(next(iter(observation.values())))
     if MASK not in observation:
         return {leaf.name: _draw(leaf, lanes, rng) for leaf in layout.leaves}

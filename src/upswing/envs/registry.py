@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec, WrapperSpec, load_env_creator
 
 from upswing.core import references
 from upswing.core.errors import EnvError, import_extra
@@ -61,13 +61,13 @@ def portable(spec: EnvSpec) -> EnvSpec:
     return spec
 
 
-def make_from_spec(spec: EnvSpec, **arguments: Any) -> Any:
+def make_from_spec(spec: EnvSpec, **arguments: Any) -> gymnasium.Env:
     """As `gymnasium.make`, which cannot take the wrappers of a portable spec."""
     bare = copy.copy(spec)
     bare.additional_wrappers = ()
-    env: Any = gymnasium.make(bare, disable_env_checker=True, **arguments)
+    env = gymnasium.make(bare, disable_env_checker=True, **arguments)
     # A spec also lists the wrappers that its entry point applies by itself.
-    applied = len(env.spec.additional_wrappers) if spec.additional_wrappers else 0
+    applied = len(env.spec.additional_wrappers) if spec.additional_wrappers and env.spec else 0
     for wrapper in spec.additional_wrappers[applied:]:
         if wrapper.kwargs is None:
             raise EnvError(f"The spec of {spec.id} lacks the arguments of its wrapper {wrapper.name}. Pass a factory.")
@@ -75,7 +75,7 @@ def make_from_spec(spec: EnvSpec, **arguments: Any) -> Any:
     return env
 
 
-def creator_of(spec: Any) -> Any:
+def creator_of(spec: EnvSpec | WrapperSpec) -> Any:
     """The class or function that the spec of an env or of a wrapper names."""
     return load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
 

@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from upswing.core.errors import EnvError, SettingError
 from upswing.core.spaces import MASK, MASK_KEY, Arrays, Layout
+from upswing.core.types import Table
 from upswing.settings.run import EnvSettings
 
 MaskSource = Literal["key", "method", "info"]
@@ -21,6 +22,8 @@ NO_LEGAL_ACTION = (
 
 @dataclass(frozen=True)
 class AgentSpec:
+    """The layouts of one agent's observation and action, and where its action mask comes from."""
+
     observation: Layout
     action: Layout
     policy: Layout
@@ -29,9 +32,13 @@ class AgentSpec:
 
     @classmethod
     def of(
-        cls, observation: Any, action: Any, settings: EnvSettings, find_mask: Callable[[], MaskSource | None]
+        cls,
+        observation: spaces.Space,
+        action: spaces.Space,
+        settings: EnvSettings,
+        find_mask: Callable[[], MaskSource | None],
     ) -> "AgentSpec":
-        """From the two spaces. `find_mask` is asked only if a mask could apply and the observation has none."""
+        """Read the two spaces. `find_mask` is asked only if a mask could apply and the observation has none."""
         actions, keys, hidden = Layout.of(action, "action"), settings.observation_keys, settings.critic_keys
         parts = list(observation.spaces) if isinstance(observation, spaces.Dict) else []
         mask: MaskSource | None = None
@@ -46,7 +53,7 @@ class AgentSpec:
         return cls(Layout.of(observation, "observation", keys and keys + hidden), actions, policy, mask)
 
     def blank(self, lanes: int) -> Arrays:
-        """Values that any network can read, for a step to write over. Lanes that sit it out keep them."""
+        """A batch of observations that any network can read, for a step to write over. Padding keeps them."""
         arrays = self.observation.zeros(lanes)
         for leaf in self.observation.leaves:
             if leaf.discrete:
@@ -54,7 +61,14 @@ class AgentSpec:
         return arrays | {MASK: np.ones((lanes, self.action.options), bool)} if self.mask else arrays
 
     def write(
-        self, env: Any, observation: Any, info: Any, into: Arrays, lane: int, ended: bool = False, state: Any = None
+        self,
+        env: object,
+        observation: object,
+        info: object,
+        into: Arrays,
+        lane: int,
+        ended: bool = False,
+        state: object = None,
     ) -> None:
         """Copy one step into a row of a batch. An episode's last step needs no mask. `state` is the last leaf."""
         if state is None:
@@ -67,7 +81,7 @@ class AgentSpec:
             if not (ended or self.action.allows_any(into[MASK][lane])):
                 raise EnvError(NO_LEGAL_ACTION)
 
-    def find_mask(self, env: Any, observation: Any, info: Any, ended: bool) -> Any:
+    def find_mask(self, env: object, observation: object, info: object, ended: bool) -> Any:
         if self.mask == "method":
             mask = attribute_of(env, MASK_METHOD)()
         else:
@@ -79,13 +93,13 @@ class AgentSpec:
 
 
 def attribute_of(env: Any, name: str) -> Any:
-    """Also from inside Gymnasium's wrappers, which pass no attributes on. None if there is none."""
+    """An env's attribute or None, also from inside Gymnasium's wrappers, which pass no attributes on."""
     if hasattr(env, "has_wrapper_attr"):
         return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
     return getattr(env, name, None)
 
 
-def first_info(env: Any) -> Mapping[Any, Any]:
+def first_info(env: Any) -> Table:
     """The `info` of a reset. An env that fails here is left for the checks, which say why."""
     try:
         return dict(env.reset()[1])

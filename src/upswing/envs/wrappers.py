@@ -6,12 +6,11 @@ They are refused and not taken off, because what is wrapped around them, such as
 import logging
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from upswing.core.errors import EnvError
-from upswing.envs.open import OpenEnv
+from upswing.envs.adapters.base import OpenEnv
 
 # Gymnasium, Stable-Baselines3, Tianshou and their copies all keep running statistics under these names.
 _STATISTICS = {"obs_rms", "ob_rms", "return_rms", "ret_rms", "reward_rms"}
@@ -19,11 +18,11 @@ _CLIPS = {"ClipReward", "ClipRewardEnv"}
 _KNOWN = {*_CLIPS, "NormalizeObservation", "NormalizeReward"}
 
 
-def require_raw(source: OpenEnv, trained_through: bool) -> None:
-    """A policy that was `trained_through` such wrappers cannot do without them, so there they only get a warning."""
-    if not (names := " and ".join(rescaling_wrappers(source.env))):
+def require_raw(env: OpenEnv, trained_through: bool) -> None:
+    """Refuse an env with such wrappers. A policy that was `trained_through` them needs them, so it only warns."""
+    if not (names := " and ".join(rescaling_wrappers(env.instance))):
         return
-    problem = f"{source.name} is wrapped in {names}, so scores and the policy's inputs may not be in the env's units."
+    problem = f"{env.name} is wrapped in {names}, so scores and the policy's inputs may not be in the env's units."
     if not trained_through:
         raise EnvError(
             f"{problem} Take that off, with any clipping that follows it. upswing normalises observations and scales "
@@ -32,12 +31,12 @@ def require_raw(source: OpenEnv, trained_through: bool) -> None:
     logging.getLogger("upswing").warning(f"{problem} It stays on, because this run was trained through it.")
 
 
-def rescaling_wrappers(env: Any) -> list[str]:
-    """The class names of those around an env, or around the envs inside a vector env."""
+def rescaling_wrappers(env: object) -> list[str]:
+    """The class names of such wrappers around an env, or around the envs inside a vector env."""
     return list(dict.fromkeys(_find(env)))
 
 
-def _find(env: Any) -> Iterator[str]:
+def _find(env: object) -> Iterator[str]:
     own = getattr(env, "__dict__", {})
     if isinstance(env, SyncVectorEnv):
         for one in env.envs:

@@ -5,22 +5,21 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import numpy as np
 
-from upswing.collect.match import Played, open_match
-from upswing.collect.scoring import Evaluation, episode_seeds
+from upswing.collect.evaluate import Evaluation
+from upswing.collect.players import PlayerFactory
+from upswing.collect.runner import Episode, EpisodeRunner
 from upswing.core.clock import Clock
 from upswing.core.errors import EnvError, SettingError
 from upswing.core.programs import persistent_cache
 from upswing.core.seeding import Stream, stream_key
-from upswing.envs.agents_pool import local_pool
-from upswing.envs.contract import Fault, blaming
-from upswing.envs.open import OpenEnv
-from upswing.envs.stepped import SteppedJaxEnv
-from upswing.inference.evaluate import as_setting, load_opponent, open_pair
+from upswing.core.types import EnvLike, PathLike
+from upswing.envs.contract import Fault, locating_faults
+from upswing.inference.evaluate import as_setting
+from upswing.inference.policy_env import load_opponent, open_policy_and_env
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
 from upswing.storage.video import check_video_path, write_video
@@ -29,16 +28,16 @@ _TINY_SIDE, _ZOOMED_SIDE = 16, 200
 
 
 def play(
-    policy: Policy | Team | str | os.PathLike[str],
-    env: Any = None,
-    video: str | os.PathLike[str] | None = None,
+    policy: Policy | Team | PathLike,
+    env: EnvLike = None,
+    video: PathLike | None = None,
     *,
     episodes: int = 1,
     seed: int = 0,
     sample: bool = False,
     max_steps: int = 1000,
     allow_code: bool = False,
-    **env_settings: Any,
+    **env_settings: object,
 ) -> Evaluation:
     """Show episodes in the env's own window, or write them to a .gif or .mp4. Each is cut after `max_steps`."""
     episodes, seed = as_setting("episodes", episodes, "eval_episodes"), as_setting("seed", seed, "seed")
@@ -48,18 +47,23 @@ def play(
     elif _has_no_display():
         raise SettingError("There is no display to open a window on. Record with --video FILE.gif instead.")
     mode = "human" if video is None else "rgb_array"
-    played: list[Played] = []
+    played: list[Episode] = []
     with persistent_cache(), _quiet_pygame():
-        policy, source = open_pair(policy, env, env_settings, allow_code, mode)
-        with contextlib.closing(source), blaming(source.name, "while playing"):
-            shown = _drawable(source, mode)
-            pool = local_pool([shown], source.form, owned=False)
-            match = open_match(source, policy, load_opponent(source, allow_code), sample, Clock())
+        policy, opened, _ = open_policy_and_env(policy, env, env_settings, allow_code, mode)
+        with contextlib.closing(opened), locating_faults(opened.name, "while playing"):
+            shown = opened.renderable(mode)
+            if video is None and getattr(shown, "render_mode", None) != mode:
+                advice = "it must take render_mode='human', keep it, and draw in step()."
+                raise EnvError(f"{opened.name} has no window: {advice}")
+            pool = opened.pool_type([shown], opened.groups)
+            players = PlayerFactory(opened.groups, sample, Clock()).players(policy, load_opponent(opened, allow_code))
 
-            def steps() -> Iterator[None]:
-                for one in episode_seeds(source, stream_key(seed, Stream.SCORE), episodes):
-                    yield from match.steps(pool, policy, [one], 1, max_steps)  # type: ignore[arg-type]
-                    played.extend(match.played)
+            def steps() -> Iterator[object]:
+                """Yields whenever there is something new to see: after each reset, and after each step."""
+                for episode_seed in opened.groups.seeds(stream_key(seed, Stream.SCORE), episodes):
+                    yield (runner := EpisodeRunner(opened, pool, players, [episode_seed], 1))
+                    yield from runner.steps(max_steps)
+                    played.extend(runner.episodes())
 
             if video is None:
                 for _ in steps():
@@ -74,18 +78,7 @@ def _has_no_display() -> bool:
     return sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"} & os.environ.keys()
 
 
-def _drawable(source: OpenEnv, mode: str) -> Any:
-    if source.kind == "vector":
-        raise EnvError("play takes one env, not a vector env.")
-    if source.kind == "compiled" and mode == "human":
-        raise EnvError("A JAX env has no window. Record it with --video FILE.gif instead.")
-    env = SteppedJaxEnv(source) if source.kind == "compiled" else source.env
-    if mode == "human" and getattr(env, "render_mode", None) != mode:
-        raise EnvError(f"{source.name} has no window: it must take render_mode='human', keep it, and draw in step().")
-    return env
-
-
-def _frame(env: Any) -> np.ndarray:
+def _frame(env: object) -> np.ndarray:
     try:
         frame = np.asarray(env.render() if hasattr(env, "render") else None)
     except NotImplementedError:
@@ -105,7 +98,7 @@ def _frame(env: Any) -> np.ndarray:
 
 @contextlib.contextmanager
 def _quiet_pygame() -> Iterator[None]:
-    """pygame greets on stdout, which is for results, and complains of a missing display that it does not need."""
+    """Keep pygame's greeting off stdout, which is for results, and stop its complaint about a missing display."""
     # Not SDL's "dummy" driver, under which highway-env draws only black.
     variables = {"SDL_VIDEODRIVER": "offscreen"} if _has_no_display() else {}
     with contextlib.redirect_stdout(sys.stderr), mock.patch.dict(os.environ, variables):

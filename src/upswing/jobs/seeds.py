@@ -25,8 +25,8 @@ from upswing.storage import run_folder
 from upswing.storage.config_file import read_config
 from upswing.training.changes import resumed_config
 from upswing.training.config import Config, resolve_config
-from upswing.training.engines import open_engine
 from upswing.training.footprint import refuse_oversized
+from upswing.training.setup import open_engine
 from upswing.training.signals import stop_signals
 from upswing.training.train import given_settings
 from upswing.training.user_code import UserCode
@@ -118,13 +118,13 @@ def _check(config: Config, count: int, vmap: bool | None, scheduler: Scheduler, 
     in_process = dataclasses.replace(config, env_settings=dataclasses.replace(config.env_settings, workers=0))
     with contextlib.ExitStack() as resources:
         engine = open_engine(in_process, config.run.eval_env, resources, resuming)
-    source = engine.source
-    if source.kind != "compiled" and source.maker is None:
+    source = engine.env
+    if not source.is_compiled and source.maker is None:
         raise SettingError(f"Each seed needs its own envs, but {source.name} is already made. Pass a class or factory.")
-    if vmap and source.kind != "compiled":
+    if vmap and not source.is_compiled:
         raise SettingError(f"Only a JAX env can be vmapped, and {source.name} is not one.")
     if vmap is None:
-        vmap = is_local and source.kind == "compiled" and jax.default_backend() != "cpu"
+        vmap = is_local and source.is_compiled and jax.default_backend() != "cpu"
     if is_local and not vmap and os.name != "posix":
         raise SettingError("Seeds run in worker processes, which need Linux or macOS.")
     if is_local:

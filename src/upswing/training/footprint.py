@@ -7,7 +7,7 @@ import numpy as np
 
 from upswing.core.errors import SettingError
 from upswing.core.machine import available_memory
-from upswing.envs.open import OpenEnv
+from upswing.envs.adapters.base import OpenEnv
 from upswing.envs.spec import AgentSpec
 from upswing.networks.encoder import encoded_size, sort_leaves
 from upswing.networks.layers import Builder, Dense

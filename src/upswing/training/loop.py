@@ -6,36 +6,38 @@ import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from upswing.analysis.gap import Gap, find_gap
 from upswing.analysis.remarks import on_constant_inputs
 from upswing.analysis.returns import believable_size
-from upswing.collect.scoring import Evaluation
+from upswing.collect.evaluate import Evaluation
 from upswing.core import references
 from upswing.core.errors import StorageError, UpswingError
 from upswing.core.seeding import Stream
 from upswing.storage import run_folder
-from upswing.storage.checkpoint import Checkpoint, RunState
+from upswing.storage.checkpoint import Checkpoint
 from upswing.storage.metrics import MetricsTable, read_metrics
 from upswing.training.delivery import Delivery, PolicySelector
 from upswing.training.engine import Engine
+from upswing.training.iteration import Row, advance
 from upswing.training.progress import Show, show_progress
 from upswing.training.recorder import Recorder
 from upswing.training.run import Run, Update
 from upswing.training.signals import Terminated, stop_signals, uninterrupted
+from upswing.training.state import RunState
 from upswing.training.user_code import UserCode
 
-Callback = Callable[[Update], Any]
+Callback = Callable[[Update], object]
 _SHOWN_EPISODES = 20
 _log = logging.getLogger("upswing")
 
 
 class Loop:
-    """`state` is always the last whole iteration, so it can be saved whatever interrupts the next.
+    """Runs iterations until the run is over, and evaluates, records and saves it along the way.
 
-    A folder that holds a run, which this one continues or replaces, is left as it is until there is an update or a
-    score to put in it. `spent` is the part of the time budget that is already used.
+    `state` is always the last whole iteration, so it can be saved whatever interrupts the next. A folder that holds a
+    run, which this one continues or replaces, is left as it is until there is an update or a score to put in it.
+    `spent` is the part of the time budget that is already used.
     """
 
     def __init__(
@@ -68,7 +70,7 @@ class Loop:
 
     @property
     def title(self) -> str:
-        return f"{self.engine.source.name} {references.short_name(self.config.algo)} seed {self.config.run.seed}"
+        return f"{self.engine.env.name} {references.short_name(self.config.algo)} seed {self.config.run.seed}"
 
     @property
     def outcome(self) -> str | None:
@@ -103,7 +105,7 @@ class Loop:
                 raise_pending()
                 with show_progress(self.title, self.config.run.steps, progress) as show:
                     while not (outcome := self.outcome):
-                        self.accept(*self.engine.advance(self.state), callback)
+                        self.accept(*advance(self.engine, self.state), callback)
                         show(self.state.step, self.recent_return)
                         raise_pending()
                 return self.finish(outcome)
@@ -111,7 +113,7 @@ class Loop:
                 self.rescue(error)
                 raise
 
-    def accept(self, state: RunState, row: dict[str, float], callback: Callback | None = None) -> None:
+    def accept(self, state: RunState, row: Row, callback: Callback | None = None) -> None:
         """Evaluate and record a new state, and make it the current one."""
         run, policy, earlier = self.config.run, self.engine.policy(state), self.state
         every = run.eval_every or 1
@@ -127,7 +129,7 @@ class Loop:
                 self.recorder.metrics.write_last_row()
                 if "eval_return" in row:
                     self.recorder.candidates(self.selector)
-                if state.snapshots is not earlier.snapshots:
+                if state.snapshots and state.snapshots is not earlier.snapshots:
                     self.recorder.snapshots(state.snapshots)
             self.state = state._replace(reached_target=self._reached_target(row))
             if self.recorder and (takes_over or self.recorder.checkpoint_is_due()):
@@ -142,7 +144,8 @@ class Loop:
         if self.recorder:
             self._save(self.recorder)
         delivery = self.selector.choose(last.policy, last.step)
-        evaluation = self.engine.score(delivery.policy)
+        episodes = self.config.run.score_episodes
+        evaluation = self.engine.play(delivery.policy, episodes, Stream.SCORE) if episodes else None
         gap = self._find_gap(delivery, evaluation) if evaluation else None
         with uninterrupted():
             takes_over = self._take_over()
@@ -173,7 +176,7 @@ class Loop:
             metrics=self.table.arrays(),
             settings=self.config.stored(),
             seconds=self.engine.clock.seconds(),
-            _learner=self.engine.sole_learner(state),
+            _learner=next(iter(state.learners.values())) if len(state.learners) == 1 else None,
         )
 
     def rescue(self, error: BaseException) -> None:
@@ -228,7 +231,7 @@ class Loop:
         return True
 
     def _record_in(self, folder: Path) -> None:
-        name, clock = self.engine.source.name, self.engine.clock
+        name, clock = self.engine.env.name, self.engine.clock
         self.recorder = Recorder(folder, self.config, self.code, name, self.table, clock, self._continues)
         self.folder = folder
         self._resources.callback(self.recorder.metrics.close)
@@ -258,13 +261,13 @@ class Loop:
         so_far = {name: column[metrics["step"] <= delivery.step] for name, column in metrics.items()}
 
         def play_sampled() -> list[float]:
-            # Copies that have been played on may have changed as training's did.
-            self.engine.renew_evaluation()
+            # Play on new copies, since those that have been played on may have changed as training's did.
+            self.engine.evaluator.close()
             return self.engine.play(delivery.policy, episodes, Stream.SCORE, sample=True).returns
 
         return find_gap(so_far, evaluation.returns, play_sampled, self.config.stored())
 
-    def _reached_target(self, row: dict[str, float]) -> bool:
+    def _reached_target(self, row: Row) -> bool:
         run = self.config.run
         if run.target_return is None:
             return False

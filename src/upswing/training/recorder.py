@@ -5,19 +5,19 @@ import importlib.metadata
 from pathlib import Path
 
 from upswing.analysis.gap import Gap
-from upswing.collect.scoring import Evaluation
+from upswing.collect.evaluate import Evaluation
 from upswing.core.clock import Clock
 from upswing.core.types import Table
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
 from upswing.storage import run_folder
-from upswing.storage.checkpoint import RunState, write_checkpoint
 from upswing.storage.config_file import write_config
 from upswing.storage.metrics import MetricsTable, MetricsWriter
 from upswing.storage.policy_file import write_policy
 from upswing.training.config import Config
 from upswing.training.delivery import Candidate, Delivery, PolicySelector
 from upswing.training.self_play import Snapshots
+from upswing.training.state import RunState
 from upswing.training.user_code import UserCode
 
 
@@ -58,7 +58,7 @@ class Recorder:
         """Write a checkpoint, after the candidates and the metrics, so that it is never ahead of them."""
         self.candidates(selector)
         self.metrics.sync()
-        write_checkpoint(self.folder / run_folder.CHECKPOINT, state, self.config.run.seed, self.clock)
+        state.save(self.folder / run_folder.CHECKPOINT, self.config.run.seed, self.clock)
         self._checkpointed = self.clock.seconds()["total"]
 
     def candidates(self, selector: PolicySelector) -> None:

@@ -1,15 +1,17 @@
-"""The past selves that a policy plays against. Its present self alone could chase itself round in a circle."""
+"""The past policies that self-play trains against. Against its present self alone, a policy could go in circles."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from upswing.core.stored import stored
 from upswing.networks.policy import Policy
 from upswing.storage.run_folder import SNAPSHOTS
 
 
+@stored("policies", "steps")
 class Snapshots(NamedTuple):
-    """One from the start of each tenth of the run."""
+    """The policy from the start of each tenth of the run."""
 
     policies: tuple[Policy, ...]
     steps: np.ndarray
@@ -20,7 +22,7 @@ class Snapshots(NamedTuple):
         return cls((policy,) * len(SNAPSHOTS), np.full(len(SNAPSHOTS), -1))
 
     def updated(self, policy: Policy, step: int, progress: float) -> "Snapshots":
-        """An extended run passes through some tenths again, and replaces their snapshots."""
+        """Take a snapshot if a new tenth has begun. An extended run repeats some tenths, and replaces theirs."""
         slot = min(int(progress * len(self.steps)), len(self.steps) - 1)
         if self.steps[slot] == self.steps.max() >= 0:
             return self

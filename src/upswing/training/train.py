@@ -12,9 +12,9 @@ from upswing.storage.checkpoint import Checkpoint
 from upswing.training.changes import describe_changes, resumed_config
 from upswing.training.config import Config, resolve_config
 from upswing.training.engine import Engine
-from upswing.training.engines import open_engine
 from upswing.training.loop import Callback, Loop
 from upswing.training.run import Run
+from upswing.training.setup import open_engine
 from upswing.training.signals import stop_signals
 from upswing.training.stored_score import check_stored_score
 from upswing.training.user_code import UserCode
@@ -116,7 +116,7 @@ def start_run(config: Config, folder: Path | bool | None, overwrite: bool, resou
     resources.enter_context(persistent_cache(config.run.compilation_cache))
     engine = open_engine(config, config.run.eval_env, resources, resuming=False)
     if folder is True:
-        folder = run_folder.new_folder(engine.source.name, references.short_name(config.algo), config.run.seed)
+        folder = run_folder.new_folder(engine.env.name, references.short_name(config.algo), config.run.seed)
     if not isinstance(folder, Path):
         return Loop(engine, code, None, None, resources)
     resources.enter_context(run_folder.locked(folder))
@@ -162,4 +162,4 @@ def _resumes_exactly(checkpoint: Checkpoint, engine: Engine) -> bool:
     is_over = header["step"] >= engine.config.run.steps or header["reached_target"]
     # Two runs with a time budget would not match anyway.
     is_timed = engine.config.run.time_budget is not None
-    return is_over or is_timed or engine.source.kind == "compiled" or header["saved_envs"] is not None
+    return is_over or is_timed or engine.env.is_compiled or header["saved_envs"] is not None

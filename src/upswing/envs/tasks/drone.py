@@ -1,12 +1,12 @@
 """A planar drone with two rotors, which flies to a goal among random obstacles that it senses by range alone."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 # Metres, seconds and radians. The room is a square around the origin.
 HALF_ROOM, BODY, GOAL, SENSOR_RANGE = 5.0, 0.15, 0.4, 3.0
@@ -56,7 +56,7 @@ class Drone:
         state = Flight(ends[0], jnp.zeros(2), jnp.zeros(()), jnp.zeros(()), ends[1], centres, radii, jnp.int32(0))
         return state, _observe(state)
 
-    def step(self, key: PRNGKeyArray, state: Flight, action: Float[Array, " 2"]) -> tuple[Any, ...]:
+    def step(self, key: PRNGKeyArray, state: Flight, action: Float[Array, " 2"]) -> tuple[PyTree, ...]:
         spin = state.spin + STEP * (TORQUE * (action[1] - action[0]) / 2 - SPIN_DRAG * state.spin)
         tilt = state.tilt + STEP * spin
         thrust = GRAVITY * (1 + action.mean()) * jnp.array([-jnp.sin(tilt), jnp.cos(tilt)])
@@ -77,7 +77,7 @@ class Drone:
         image = Image.new("RGB", (_PIXELS, _PIXELS), "white")
         draw, scale = ImageDraw.Draw(image), _PIXELS / (2 * HALF_ROOM)
 
-        def pixel(point: Any) -> tuple[float, float]:
+        def pixel(point: Array) -> tuple[float, float]:
             return float(point[0] + HALF_ROOM) * scale, float(HALF_ROOM - point[1]) * scale
 
         for ray, reach in zip(_RAYS, np.asarray(_ranges(state)), strict=True):

@@ -1,11 +1,10 @@
-"""What a JAX env's methods can read. Tracing freezes all that into a program, so a change must be noticed."""
+"""A snapshot of what a JAX env's methods can read. Tracing freezes all that, so a change must be noticed."""
 
 import functools
 import sysconfig
 import types
 import zlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -17,9 +16,9 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 class Attributes:
     """The values that can be reached from an env: its attributes, its class's, and its methods' globals."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: object) -> None:
         # Holding an object keeps its id from passing to another.
-        self._met: dict[int, Any] = {}
+        self._met: dict[int, object] = {}
         self._values = tuple(self._walk(env, _DEEPEST))
 
     def __eq__(self, other: object) -> bool:
@@ -28,7 +27,7 @@ class Attributes:
     def __hash__(self) -> int:
         return hash(self._values)
 
-    def _walk(self, value: Any, depth: int) -> Iterator[Any]:
+    def _walk(self, value: object, depth: int) -> Iterator[object]:
         if isinstance(value, _PLAIN):
             # NaN is unequal to itself, and would count as a change.
             yield type(value), value if value == value else "nan"
@@ -42,7 +41,7 @@ class Attributes:
                 yield from self._walk(part, depth - 1)
 
 
-def _parts(value: Any) -> list[Any] | None:
+def _parts(value: object) -> list[object] | None:
     """What a value holds, or None for one that counts by its identity, such as a JAX array."""
     if isinstance(value, dict):
         return [*value, *value.values()]

@@ -4,18 +4,21 @@ import contextlib
 import random
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-# Swapping a stream can take longer than a quick env's step, so it ends for one that is left alone for this long.
+# Swapping a stream can take longer than a quick env's step, so it stops for a stream unused in this many calls.
 _WATCHED_CALLS = 32
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+StreamsState = tuple[Any, ...]
 
 
 @contextlib.contextmanager
 def seeded_streams(seed: int) -> Iterator[None]:
-    """Inside the block both start from `seed`. After it they go on as if it had never run."""
+    """Seed both streams for the block. After it they go on as if it had never run."""
     numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()
     np.random.seed(seed)
     random.seed(seed)
@@ -44,23 +47,25 @@ class GlobalStreams:
             np.random.RandomState(self._numpy).seed(seed)
             self._python = random.Random(seed).getstate()
 
-    def save(self) -> Any:
+    def save(self) -> StreamsState | None:
         return (self._numpy.state, self._python, self._uses_numpy, self._uses_python) if self.used else None
 
-    def restore(self, state: Any) -> None:
+    def restore(self, state: StreamsState | None) -> None:
         if state is not None:
             self._numpy.state, self._python, self._uses_numpy, self._uses_python = state
 
-    def call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    def call(
+        self, function: Callable[Parameters, Result], *args: Parameters.args, **kwargs: Parameters.kwargs
+    ) -> Result:
         """Call a function that sees these streams as the global ones."""
         if self._calls < _WATCHED_CALLS:
-            return self._watch(lambda: function(*arguments, **keywords))
+            return self._watch(lambda: function(*args, **kwargs))
         if self._uses_numpy or self._uses_python:
-            return self._swap(lambda: function(*arguments, **keywords), self._uses_python)
-        return function(*arguments, **keywords)
+            return self._swap(lambda: function(*args, **kwargs), self._uses_python)
+        return function(*args, **kwargs)
 
-    def _watch(self, function: Callable[[], Any]) -> Any:
-        def timed() -> Any:
+    def _watch(self, function: Callable[[], Result]) -> Result:
+        def timed() -> Result:
             self.seconds += time.perf_counter()
             try:
                 return function()
@@ -77,7 +82,7 @@ class GlobalStreams:
             self._uses_python |= self._python != python_before
             self.seconds += time.perf_counter()
 
-    def _swap(self, function: Callable[[], Any], python_too: bool) -> Any:
+    def _swap(self, function: Callable[[], Result], python_too: bool) -> Result:
         outer_numpy, outer_python = get_bit_generator(), python_too and random.getstate()
         set_bit_generator(self._numpy)
         if outer_python:

@@ -1,33 +1,45 @@
-"""How often a run may still make a broken simulator again, and the record of when it did."""
+"""How often a run may still make a crashed simulator again, and the record of when it did."""
+
+import logging
 
 from upswing.envs.contract import Fault
+from upswing.settings.run import EnvSettings
 
 AT_THE_START = "at the start"
 
 
 class Restarts:
     def __init__(self, allowed: int, possible: bool) -> None:
-        """`possible` says whether the env is of a kind that can be made again."""
+        """`possible` says whether the env can be made again at all."""
         self.possible = possible
         self.allowed, self.count = allowed, 0
         self._lines: list[str] = []
 
+    @classmethod
+    def of(cls, settings: EnvSettings, possible: bool) -> "Restarts":
+        return cls(settings.env_restarts if possible else 0, possible)
+
     def spend(self, fault: Fault, env: str, when: str) -> None:
         """Count a restart for this fault, or raise it."""
         # An env that fails at the start has a bug, which no restart would mend.
-        if fault.broke and self.possible and not self.allowed and when != AT_THE_START:
+        if fault.crashed and self.possible and not self.allowed and when != AT_THE_START:
             advice = "If it only fails now and then, allow restarts with --env-restarts N (env_restarts=N in Python)."
-            raise Fault(f"{fault.problem.rstrip('.')}. {advice}", fault.lane, broke=True) from fault.__cause__
-        if not (fault.broke and self.allowed):
+            raise Fault(f"{fault.problem.rstrip('.')}. {advice}", fault.copy, crashed=True) from fault.__cause__
+        if not (fault.crashed and self.allowed):
             raise fault
         if self.count == self.allowed:
             problem = f"{fault.problem.rstrip('.')}. All of env_restarts ({self.allowed}) are used up."
-            raise Fault(problem, fault.lane) from fault.__cause__
+            raise Fault(problem, fault.copy) from fault.__cause__
         self.count += 1
         problem = str(fault.at(env, when)).rstrip(".")
         self._lines.append(f"{problem}. It was made again (restart {self.count} of {self.allowed}).")
 
     def take_lines(self) -> tuple[str, ...]:
-        """One for each restart since the last call."""
+        """A message for each restart since the last call."""
         lines, self._lines = self._lines, []
         return tuple(lines)
+
+    def log_remaining(self) -> None:
+        """Log the restarts that no later rollout will report."""
+        for line in self.take_lines():
+            logging.getLogger("upswing").warning(line)

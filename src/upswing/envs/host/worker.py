@@ -5,17 +5,16 @@ import pickle
 from multiprocessing.connection import Connection
 
 from upswing.core.errors import describe_exception
-from upswing.envs.agents_pool import make_pool
 from upswing.envs.contract import Fault
 
 
 def serve(connection: Connection) -> None:
     job = connection.recv_bytes()
     try:
-        maker, lanes, layouts = pickle.loads(job)
-        pool = make_pool(maker, lanes, layouts)
+        make_pool = pickle.loads(job)
+        pool = make_pool()
     except Fault as fault:
-        connection.send(Fault(f"{fault} That was in a worker process, which workers=0 avoids.", broke=fault.broke))
+        connection.send(Fault(f"{fault} That was in a worker process, which workers=0 avoids.", crashed=fault.crashed))
         return
     except Exception as error:
         connection.send(Fault(f"a worker could not make it: {describe_exception(error)}. Try workers=0."))

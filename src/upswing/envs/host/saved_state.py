@@ -4,7 +4,6 @@ Pickle is no substitute: a pickled MuJoCo env comes back without its physics, an
 """
 
 import base64
-import inspect
 import json
 from typing import Any
 
@@ -13,25 +12,19 @@ import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from upswing.core.errors import EnvError
-from upswing.envs.global_streams import GlobalStreams
+from upswing.envs.host.global_streams import GlobalStreams
 
 _STATELESS_WRAPPERS = (OrderEnforcing, PassiveEnvChecker)
 # Simulators have methods of their own under every plain name: MuJoCo's envs need their set_state(qpos, qvel).
 METHODS = "upswing_get_state() and upswing_set_state(state)"
-RENAME = f"Rename get_state and set_state to {METHODS}, or a resumed run will restart its episodes."
 
 
-def can_save(env: Any) -> bool:
+def can_save(env: object) -> bool:
     """Whether the env and every wrapper around it can be put back exactly."""
     return all(type(layer) in (TimeLimit, *_STATELESS_WRAPPERS) or _has_state(layer) for layer in _layers(env))
 
 
-def has_old_names(env: Any) -> bool:
-    """Whether it still has the two methods as upswing 0.1 named them."""
-    return any(_has_old_state(layer) and not _has_state(layer) for layer in _layers(env))
-
-
-def save_state(env: Any, streams: GlobalStreams) -> str:
+def save_state(env: object, streams: GlobalStreams) -> str:
     layers = _layers(env)
     generator = getattr(layers[-1], "_np_random", None)
     state = {
@@ -43,14 +36,10 @@ def save_state(env: Any, streams: GlobalStreams) -> str:
     return json.dumps(_encode(state))
 
 
-def restore_state(env: Any, text: str, streams: GlobalStreams) -> None:
+def restore_state(env: object, text: str, streams: GlobalStreams) -> None:
     """Put back a state from `save_state`, in an env that has been reset."""
     layers, state = _layers(env), _decode(json.loads(text))
     setters = [layer.upswing_set_state for layer in layers if _has_state(layer)]
-    if len(setters) < len(state["layers"]):
-        # A checkpoint of upswing 0.1 goes back in through the methods that it came from.
-        keepers = [layer for layer in layers if _has_state(layer) or _has_old_state(layer)]
-        setters = [layer.upswing_set_state if _has_state(layer) else layer.set_state for layer in keepers]
     if len(setters) != len(state["layers"]):
         raise EnvError(f"the saved state does not fit. Give {METHODS} to the env and the wrappers that had them.")
     for setter, own in zip(setters, state["layers"], strict=True):
@@ -62,25 +51,15 @@ def restore_state(env: Any, text: str, streams: GlobalStreams) -> None:
     streams.restore(state.get("global"))
 
 
-def _layers(env: Any) -> list[Any]:
+def _layers(env: object) -> list[Any]:
     return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
 
 
-def _has_state(layer: Any) -> bool:
+def _has_state(layer: object) -> bool:
     return hasattr(type(layer), "upswing_get_state") and hasattr(type(layer), "upswing_set_state")
 
 
-def _has_old_state(layer: Any) -> bool:
-    if not (hasattr(type(layer), "get_state") and inspect.isfunction(getattr(type(layer), "set_state", None))):
-        return False
-    try:
-        inspect.signature(layer.set_state).bind("state")
-    except TypeError:
-        return False
-    return True
-
-
-def _encode(value: Any) -> Any:
+def _encode(value: object) -> object:
     """JSON in which every container is a list that starts with its kind, so that types come back as they were."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiubcU":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
@@ -89,14 +68,14 @@ def _encode(value: Any) -> Any:
         return value
     if type(value) is dict:
         return ["dict", *([_encode(key), _encode(item)] for key, item in value.items())]
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return [type(value).__name__, *map(_encode, value)]
     raise EnvError(
         f"the state holds a {type(value).__name__}. Use numbers, strings, NumPy arrays, lists, tuples and dicts."
     )
 
 
-def _decode(value: Any) -> Any:
+def _decode(value: object) -> Any:
     if not isinstance(value, list):
         return value
     kind, *items = value

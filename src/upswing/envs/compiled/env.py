@@ -5,20 +5,23 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from upswing.core.errors import EnvError
 from upswing.core.spaces import MASK, MASK_KEY, Arrays
+from upswing.core.stored import stored
 from upswing.envs.contract import Fault
 from upswing.envs.spec import AgentSpec
 
 
+@stored("inner", "elapsed", "observation", "view")
 class EnvState(NamedTuple):
-    inner: Any
+    inner: PyTree
+    """The env's own state."""
     elapsed: Array
     observation: Arrays
     view: Arrays | None = None
-    """For the collector to keep, where a policy recalls the past."""
+    """Kept by the collector for a policy that has memory or stacks frames."""
 
 
 class Outcome(NamedTuple):
@@ -29,12 +32,12 @@ class Outcome(NamedTuple):
 
 
 class CompiledEnv:
-    """One lane of a user's `reset` and `step`, with named arrays in and out, fixed dtypes and a time limit."""
+    """One copy of a user's `reset` and `step`, with named arrays in and out, fixed dtypes and a time limit."""
 
-    def __init__(self, env: Any, layouts: AgentSpec, time_limit: int | None) -> None:
-        self.env, self.layouts, self.time_limit = env, layouts, time_limit
+    def __init__(self, env: Any, spec: AgentSpec, time_limit: int | None) -> None:
+        self.env, self.spec, self.time_limit = env, spec, time_limit
         key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
-        action = {leaf.name: jax.ShapeDtypeStruct(leaf.shape, jnp.int32) for leaf in layouts.action.leaves}
+        action = {leaf.name: jax.ShapeDtypeStruct(leaf.shape, jnp.int32) for leaf in spec.action.leaves}
         # A state often starts as the integer 0 and goes on as a float, so its dtypes are those after some steps.
         first = jax.eval_shape(self._reset, key)
         self.state_shapes = jax.eval_shape(
@@ -45,14 +48,14 @@ class CompiledEnv:
             raise Fault(f"reset() and step() give states of different forms: {start} and {later}")
 
     def reset(self, key: PRNGKeyArray) -> EnvState:
-        return self._settle(self._reset(key))
+        return self._with_fixed_dtypes(self._reset(key))
 
     def step(self, key: PRNGKeyArray, state: EnvState, action: Arrays) -> tuple[EnvState, Outcome]:
         state, outcome = self._step(key, state, action)
-        return self._settle(state), outcome
+        return self._with_fixed_dtypes(state), outcome
 
-    def _settle(self, state: EnvState) -> EnvState:
-        def cast(array: Any, like: Any) -> Array:
+    def _with_fixed_dtypes(self, state: EnvState) -> EnvState:
+        def cast(array: Array, like: jax.ShapeDtypeStruct) -> Array:
             return array if jnp.issubdtype(like.dtype, jax.dtypes.prng_key) else jnp.asarray(array, like.dtype)
 
         return jax.tree.map(cast, state, self.state_shapes)
@@ -67,7 +70,7 @@ class CompiledEnv:
             raise Fault.of(error, "reset") from error
 
     def _step(self, key: PRNGKeyArray, state: EnvState, action: Arrays) -> tuple[EnvState, Outcome]:
-        layout = self.layouts.action
+        layout = self.spec.action
         typed = {x.name: action[x.name].astype(jax.dtypes.canonicalize_dtype(x.dtype)) for x in layout.leaves}
         try:
             result = self.env.step(key, state.inner, layout.join(typed))
@@ -82,7 +85,7 @@ class CompiledEnv:
         if self.time_limit is not None:
             truncated |= state.elapsed + 1 >= self.time_limit
         fields = result[5].items() if len(result) == 6 and isinstance(result[5], Mapping) else ()
-        if self.layouts.mask is None and any(name == MASK_KEY for name, _ in fields):
+        if self.spec.mask is None and any(name == MASK_KEY for name, _ in fields):
             raise Fault(
                 f"a JAX env's reset() has no info, so its {MASK_KEY} cannot be there. Put it in the observation, or "
                 "define action_masks(state)."
@@ -90,25 +93,25 @@ class CompiledEnv:
         numbers = {str(k): jnp.asarray(v, jnp.float32) for k, v in fields if jnp.isscalar(v) and not isinstance(v, str)}
         return EnvState(result[0], state.elapsed + 1, observation), Outcome(reward, terminated, truncated, numbers)
 
-    def _read(self, state: Any, observation: Any) -> Arrays:
+    def _read(self, state: PyTree, observation: PyTree) -> Arrays:
         arrays = {
             x.name: _shaped(x.find(observation), x.shape, x.name).astype(jax.dtypes.canonicalize_dtype(x.working_dtype))
-            for x in self.layouts.observation.leaves
+            for x in self.spec.observation.leaves
         }
-        if self.layouts.mask:
-            mask = observation[MASK_KEY] if self.layouts.mask == "key" else self.env.action_masks(state)
+        if self.spec.mask:
+            mask = observation[MASK_KEY] if self.spec.mask == "key" else self.env.action_masks(state)
             flat = jnp.concatenate([jnp.ravel(jnp.asarray(part)) for part in jax.tree.leaves(mask)])
-            flat = _shaped(flat, (self.layouts.action.options,), MASK_KEY)
+            flat = _shaped(flat, (self.spec.action.options,), MASK_KEY)
             # Logits of 0 and −∞ would pass for the opposite mask. Traced code cannot raise, but an empty mask will.
             arrays[MASK] = (flat == 1) & jnp.all((flat == 0) | (flat == 1))
         return arrays
 
 
-def _form(tree: Any) -> tuple[Any, list[tuple[int, ...]]]:
+def _form(tree: PyTree) -> tuple[object, list[tuple[int, ...]]]:
     return jax.tree.structure(tree), [array.shape for array in jax.tree.leaves(tree)]
 
 
-def _shaped(value: Any, shape: tuple[int, ...], name: str) -> Array:
+def _shaped(value: ArrayLike, shape: tuple[int, ...], name: str) -> Array:
     array = jnp.asarray(value)
     if array.shape != shape and not (array.size == 1 and set(shape) <= {1}):
         raise EnvError(f"'{name}' has shape {array.shape}, but must have shape {shape}")

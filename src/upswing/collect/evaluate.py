@@ -1,0 +1,140 @@
+"""Evaluating a policy on whole episodes. Each one that starts is played to its end, so short ones are not favoured."""
+
+import abc
+import functools
+import logging
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from upswing.collect.runner import Episode
+from upswing.core.clock import Clock
+from upswing.envs.adapters.base import OpenEnv
+from upswing.envs.contract import locating_faults
+from upswing.envs.host.global_streams import seeded_streams
+from upswing.networks.policy import Policy
+from upswing.networks.team import Team
+
+EVALUATION_ENVS = 10
+# With no limit given, an episode that outlasts the long cap counts as endless. All are then cut at the short one.
+_SHORT_CAP, _LONG_CAP = 10_000, 200_000
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The results of some whole episodes."""
+
+    returns: list[float]
+    lengths: list[int]
+    capped: int
+    """How many episodes were cut because they did not end. They are the longest."""
+    agent_returns: dict[str, float] = field(default_factory=dict)
+    """With several agents, each one's mean return. An episode's entry in `returns` is the mean over its agents."""
+    terminated: float = 0.0
+    """The share of episodes that ended by termination, and not at a time limit."""
+    restarts: int = 0
+    """How often a crashed simulator was made again. Another episode took the place of the one that it lost."""
+
+    @classmethod
+    def of(cls, episodes: list[Episode]) -> "Evaluation":
+        returns, lengths, capped, terminated, agents = zip(*episodes, strict=True)
+        names = dict.fromkeys(name for episode in agents for name in episode)
+        means = {name: float(np.mean([episode[name] for episode in agents if name in episode])) for name in names}
+        return cls(list(returns), list(lengths), sum(capped), means, sum(terminated) / len(episodes))
+
+    @property
+    def mean_return(self) -> float:
+        return float(np.mean(self.returns))
+
+    @property
+    def standard_error(self) -> float | None:
+        count = len(self.returns)
+        return float(np.std(self.returns, ddof=1)) / math.sqrt(count) if count > 1 else None
+
+    def __str__(self) -> str:
+        error = "" if self.standard_error is None else f" ± {self.standard_error:.3g} (standard error)"
+        agents = "".join(f"\n  {name}: {value:.6g}" for name, value in self.agent_returns.items())
+        ended = f", {100 * self.terminated:.3g}% terminated" if self.terminated else ""
+        cut = f", {self.capped} cut at {max(self.lengths):,} steps" if self.capped else ""
+        lost = f", {self.restarts} replaced after a restart" if self.restarts else ""
+        return f"{self.mean_return:.6g}{error} over {len(self.returns)} episodes{ended}{cut}{lost}{agents}"
+
+
+class Evaluator(abc.ABC):
+    """Plays episodes in rounds, and decides where to cut those that do not end. A backend's subclass plays a round."""
+
+    def __init__(self, env: OpenEnv, max_steps: int | None, clock: Clock) -> None:
+        self._env, self._clock, self._cap = env, clock, env.time_limit or max_steps
+        self._found_caps: dict[int, int] = {}
+        self._warned = False
+
+    @abc.abstractmethod
+    def _prepare(self, episodes: int) -> int:
+        """Get envs ready for this many episodes, and say how many play in one round."""
+
+    @abc.abstractmethod
+    def _play_round(
+        self, policy: Policy | Team, sample: bool, seeds: list[int], wanted: int, cap: int
+    ) -> list[Episode]:
+        """Play an episode for each seed, for up to `cap` steps. Only the first `wanted` of them matter."""
+
+    def close(self) -> None:  # noqa: B027
+        """Close the copies that it made. A later evaluation makes new ones."""
+
+    def evaluate(self, policy: Policy | Team, episodes: int, key: np.ndarray, sample: bool = False) -> Evaluation:
+        """Play the episodes that `key` seeds, with the deterministic policy, or the stochastic one with `sample`."""
+        seeds = self._env.groups.seeds(key, episodes)
+        # An env may seed or draw from the global streams, which training's envs must find as they left them.
+        with (
+            self._clock.measure("evaluating"),
+            locating_faults(self._env.name, "in an evaluation"),
+            seeded_streams(seeds[0]),
+        ):
+            play = functools.partial(self._play, policy, sample, self._prepare(episodes))
+            result = Evaluation.of(list(play(seeds, self._cap)) if self._cap else self._play_unlimited(play, seeds))
+        if result.capped and not self._warned:
+            self._warned = True
+            further = "" if self._cap else f", since not all of them end within {_LONG_CAP:,}"
+            logging.getLogger("upswing").warning(
+                f"{result.capped} of {episodes} evaluation episodes had not ended after {max(result.lengths):,} steps "
+                f"and were cut there{further}. Set max_episode_steps to give the env a time limit, or eval_max_steps "
+                "to move this cap."
+            )
+        return result
+
+    def _play_unlimited(self, play: Callable[[list[int], int], Iterator[Episode]], seeds: list[int]) -> list[Episode]:
+        """Play whole episodes if they all end within the long cap, and otherwise cut them all at the short one.
+
+        The first that outlasts the short cap is played on alone to find out, and the answer is kept for these seeds.
+        """
+        short, played = play(seeds, _SHORT_CAP), []
+        if seeds[0] not in self._found_caps:
+            played = list(_until_first_cut(short))
+            if not played[-1].capped:
+                return played
+            ends = not next(play([seeds[len(played) - 1]], _LONG_CAP)).capped
+            self._found_caps[seeds[0]] = _LONG_CAP if ends else _SHORT_CAP
+        if self._found_caps[seeds[0]] == _LONG_CAP:
+            whole = list(_until_first_cut(play(seeds, _LONG_CAP)))
+            if not whole[-1].capped:
+                return whole
+            self._found_caps[seeds[0]] = _SHORT_CAP
+        return [*played, *short]
+
+    def _play(
+        self, policy: Policy | Team, sample: bool, num_envs: int, seeds: list[int], cap: int
+    ) -> Iterator[Episode]:
+        """An episode for each seed, in rounds of `num_envs`."""
+        for first in range(0, len(seeds), num_envs):
+            wanted = seeds[first : first + num_envs]
+            padded = wanted + wanted[-1:] * (num_envs - len(wanted))
+            yield from self._play_round(policy, sample, padded, len(wanted), cap)[: len(wanted)]
+
+
+def _until_first_cut(episodes: Iterator[Episode]) -> Iterator[Episode]:
+    for episode in episodes:
+        yield episode
+        if episode.capped:
+            return

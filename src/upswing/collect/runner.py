@@ -1,0 +1,87 @@
+"""Playing one whole episode in each env of a pool, a step at a time, for scoring or for watching."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from upswing.collect.players import Player
+from upswing.envs.adapters.base import OpenEnv
+from upswing.envs.contract import Fault, GroupArrays, Pool, Step
+
+
+class Episode(NamedTuple):
+    total: float
+    """The return. With several agents, it is the mean of `agent_returns`."""
+    length: int
+    capped: bool
+    """Whether it was cut before it ended."""
+    terminated: bool
+    agent_returns: dict[str, float]
+    """With several agents, the return of each that is not an opponent."""
+
+
+def in_episode(step: int) -> str:
+    return f"at step {step} of an evaluation episode"
+
+
+class EpisodeRunner:
+    """Resets a pool with `seeds`, and lets a player for each group play in its first `wanted` envs."""
+
+    def __init__(self, env: OpenEnv, pool: Pool, players: Mapping[str, Player], seeds: list[int], wanted: int) -> None:
+        self._name, self._groups, self._pool, self._players, self._seeds = env.name, env.groups, pool, players, seeds
+        self.observations = pool.reset(seeds)
+        """What the players act on next."""
+        for name, player in players.items():
+            player.begin(self.observations[name])
+        self.active = np.arange(len(seeds)) < wanted
+        """The envs whose episodes are still under way."""
+        self.dropped = np.zeros(len(seeds), bool)
+        """The envs whose episodes were lost to a restart."""
+        self._lengths, self._terminated = np.zeros(len(seeds), int), np.zeros(len(seeds), bool)
+        self._returns = {name: np.zeros((len(seeds), len(x.agents))) for name, x in self._groups.learners.items()}
+        self._acted = {name: np.zeros(returns.size, bool) for name, returns in self._returns.items()}
+
+    def steps(self, cap: int) -> Iterator[tuple[GroupArrays, Step]]:
+        """Play until every episode has ended or has `cap` steps. Yields each step's actions and what they led to."""
+        for time in range(cap):
+            actions = {
+                name: player.act(np.array([self._seeds[0], time * len(self._players) + index], np.uint32))
+                for index, (name, player) in enumerate(self._players.items())
+            }
+            try:
+                step = self._pool.step(actions, self.active)
+            except Fault as fault:
+                raise fault.at(self._name, in_episode(time + 1)) from fault.__cause__
+            for name, player in self._players.items():
+                player.observe(step.groups[name])
+            self._count(step)
+            yield actions, step
+            if not self.active.any():
+                return
+
+    def episodes(self) -> list[Episode]:
+        """Each env's episode so far."""
+        episodes = []
+        for index, seed in enumerate(self._seeds):
+            agents, earned = self._groups.agents(self._groups.swaps_sides(seed)), dict[str, float]()
+            for name, returns in self._returns.items():
+                rows = zip(agents[name], returns[index], self._acted[name].reshape(returns.shape)[index], strict=True)
+                earned |= {str(agent): float(total) for agent, total, acted in rows if acted}
+            mean, length = sum(earned.values()) / max(len(earned), 1), int(self._lengths[index])
+            capped, terminated = bool(self.active[index]), bool(self._terminated[index])
+            episodes.append(Episode(mean, length, capped, terminated, earned if self._groups.multi_agent else {}))
+        return episodes
+
+    def _count(self, step: Step) -> None:
+        self.observations = step.observations
+        self._lengths += self.active
+        for name, returns in self._returns.items():
+            returns += np.where(self.active[:, None], step.groups[name].reward.reshape(returns.shape), 0)
+            self._acted[name] |= step.groups[name].valid
+        if (ended := self.active & step.done).any():
+            # An episode terminated if none of its last agents was merely truncated.
+            cut = [(x.truncated & ~x.terminated).reshape(len(ended), -1).any(axis=1) for x in step.groups.values()]
+            self._terminated |= ended & ~np.any(cut, axis=0)
+            self.dropped |= ended & step.dropped
+            self.active = self.active & ~ended

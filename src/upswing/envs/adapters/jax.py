@@ -1,0 +1,85 @@
+"""The adapter for JAX envs: pure functions `reset(key)` and `step(key, state, action)`."""
+
+import inspect
+from typing import Any, Self
+
+import gymnasium
+import jax
+import numpy as np
+
+from upswing.core.errors import EnvError
+from upswing.core.spaces import MASK, MASK_KEY
+from upswing.core.types import Table
+from upswing.envs.adapters.base import AddFinding, OpenEnv, Timer
+from upswing.envs.adapters.gymnasium import GymnasiumPool, InspectedEnv, has_reset_and_step
+from upswing.envs.compiled.tracing import TracedEnv
+from upswing.envs.contract import Pool, StepResult
+from upswing.envs.maker import Maker
+from upswing.settings.run import EnvSettings
+
+
+def step_takes_key_and_state(env: object) -> bool:
+    """A JAX env has no base class, so it is known by its `step`, which needs three arguments and not one."""
+    try:
+        parameters = inspect.signature(getattr(env, "step", len)).parameters.values()
+    except (TypeError, ValueError):  # A method from a C extension has no signature.
+        return False
+    required = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return has_reset_and_step(env) and len(required) >= 3
+
+
+class JaxAdapter(OpenEnv):
+    pool_type, is_compiled, is_one_copy = GymnasiumPool, True, False
+
+    @classmethod
+    def adapt(cls, name: str, instance: object, maker: Maker | None, settings: EnvSettings, limit: int | None) -> Self:
+        # `CompiledEnv` applies the time limit.
+        return cls(name, instance, maker, settings, limit)
+
+    def pool(self) -> Pool:
+        return GymnasiumPool([SteppedJaxEnv(self)], self.groups)
+
+    def inspected_pool(self, add_finding: AddFinding) -> tuple[Pool, Timer]:
+        # The observation is seen only after its dtype has been converted.
+        return InspectedEnv(SteppedJaxEnv(self), self, add_finding, check_dtypes=False).pool_and_timer()
+
+    def renderable(self, mode: str) -> gymnasium.Env:
+        if mode == "human":
+            raise EnvError("A JAX env has no window. Record it with --video FILE.gif instead.")
+        return SteppedJaxEnv(self)
+
+
+class SteppedJaxEnv(gymnasium.Env):
+    """A JAX env behind Gymnasium's API, for checking and watching it one step at a time."""
+
+    def __init__(self, env: OpenEnv) -> None:
+        self._env, compiled = env, TracedEnv(env).current()
+        self.observation_space, self.action_space = env.space("observation"), env.space("action")
+        self.metadata = getattr(env.instance, "metadata", {})
+        self._reset, self._step = jax.jit(compiled.reset), jax.jit(compiled.step)
+
+    def reset(self, *, seed: int | None = None, options: Table | None = None) -> tuple[object, Table]:
+        super().reset(seed=seed)
+        self._state = self._reset(self._key())
+        return self._observation(), {}
+
+    def step(self, action: object) -> StepResult:
+        arrays = {leaf.name: leaf.find(action) for leaf in self._env.spec.action.leaves}
+        self._state, outcome = self._step(self._key(), self._state, arrays)
+        reward, terminated, truncated, info = jax.device_get(outcome)
+        return self._observation(), reward, terminated, truncated, info
+
+    def action_masks(self) -> np.ndarray:
+        return jax.device_get(self._state.observation[MASK])
+
+    def render(self) -> Any:
+        if not hasattr(self._env.instance, "render"):
+            raise EnvError(f"{self._env.name} cannot be drawn. Give it a render(state) that returns an RGB array.")
+        return self._env.instance.render(jax.device_get(self._state.inner))
+
+    def _key(self) -> jax.Array:
+        return jax.random.key(self.np_random.integers(2**31), impl="threefry2x32")
+
+    def _observation(self) -> object:
+        observation = self._env.spec.observation.join(jax.device_get(self._state.observation))
+        return observation | {MASK_KEY: self.action_masks()} if self._env.spec.mask == "key" else observation

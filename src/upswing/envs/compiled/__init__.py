@@ -1,0 +1,1 @@
+"""JAX envs, which are traced into compiled programs."""

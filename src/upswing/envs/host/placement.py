@@ -1,0 +1,150 @@
+"""Making a host env's copies, and choosing the processes in which they are quick and do not disturb each other."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from upswing.core.errors import EnvError, SettingError
+from upswing.core.machine import available_cores
+from upswing.envs.adapters.base import OpenEnv
+from upswing.envs.contract import Fault, Pool, locating_faults
+from upswing.envs.host.independence import Disturbance
+from upswing.envs.host.restarts import AT_THE_START, Restarts
+from upswing.envs.host.shards import LocalShard, Shard, WorkerShard
+from upswing.envs.host.split_pool import Arrangement, SplitPool
+
+UNREPEATABLE = (
+    "The same seed and actions gave different steps, so runs will not repeat. In reset, call "
+    "super().reset(seed=seed), and draw every random number from self.np_random."
+)
+_DISTURB = "Its copies disturb each other: one takes other steps when another is used."
+_REMEDIES = {
+    "apart": "So each gets a process of its own. Keep its state on self, and not in its class or module.",
+    "here": "So they take turns in this process. They may share a file, which copy_index can mend.",
+}
+_ONE_COPY = (
+    "If only one copy can exist, use num_envs=1. To give each its own port or file, add an argument named copy_index "
+    "to its constructor."
+)
+# About what a worker's messages add to each step.
+_MESSAGE_SECONDS = 1.5e-4
+# Below this for a step of all envs, one worker fewer is worth more than the safety of stepping none of them here.
+_QUICK_STEP_SECONDS = 1e-2
+_COMPARED_STEPS, _COMPARED_SECONDS = 5, 0.25
+
+
+@dataclass
+class Placement:
+    """Opens the pools of one env, and remembers from one pool to the next what it found out about the copies."""
+
+    env: OpenEnv
+    restarts: Restarts
+    step_seconds: float = 0.0
+    """How long one step of one copy takes, if it was timed."""
+    has_spare_cores: bool = True
+    _forced: Literal["apart", "here"] | None = None
+    """Where copies that disturb each other must go: each in a process of its own, or all in this one."""
+    _compared: set[Arrangement] = field(default_factory=set)
+    """The arrangements in which the copies were seen not to disturb each other."""
+    _instance_is_closed: bool = False
+
+    def open_pool(
+        self, num_envs: int, steps: int = _COMPARED_STEPS, warn: Callable[[str], None] | None = None
+    ) -> SplitPool:
+        """A pool whose copies have been seen, for up to `steps` steps, not to disturb each other."""
+        env, tried_parallel, fault = self.env, False, ""
+        warn = warn or (lambda message: logging.getLogger("upswing").warning(f"{env.name}: {message}"))
+        steps = min(steps, max(2, int(_COMPARED_SECONDS / max(self.step_seconds, 1e-9))))
+        while True:
+            with locating_faults(env.name, AT_THE_START), contextlib.ExitStack() as unless_kept:
+                pool = unless_kept.enter_context(contextlib.closing(self.make_copies(num_envs)))
+                is_known = pool.num_envs == 1 or pool.arrangement in self._compared
+                try:
+                    verdict = None if is_known else env.compare_copies(pool, steps)
+                except Disturbance as disturbance:
+                    verdict, fault = "disturbed", f" In company, {disturbance}."
+                if verdict != "disturbed":
+                    unless_kept.pop_all()
+                    break
+            tried_parallel |= pool.arrangement.parallel and self._forced is None
+            if self._forced is None and self._can_have_workers():
+                self._forced = "apart"
+            elif self._forced == "apart" and tried_parallel:
+                self._forced = "here"
+            else:
+                remedy = (
+                    _ONE_COPY if env.maker else "Pass its class, and upswing will try each in a process of its own."
+                )
+                raise EnvError(
+                    f"{env.name} cannot be used. {_DISTURB} They share a variable or a file.{fault} {remedy}"
+                )
+        if verdict == "unrepeatable" and not self._compared:
+            warn(UNREPEATABLE)
+        if verdict and self._forced:
+            warn(f"{_DISTURB} {_REMEDIES[self._forced]}")
+        if verdict:
+            self._compared.add(pool.arrangement)
+        return pool
+
+    def make_copies(self, num_envs: int) -> SplitPool:
+        """A pool of `num_envs` copies, or of as many as the env already holds, which have not been compared."""
+        env, timeout = self.env, self.env.settings.worker_timeout
+        if not (env.maker and env.can_be_copied):
+            return self.around(env.pool())
+        workers, also_here = self._choose_workers(num_envs)
+        if num_envs == 1 and not (workers or self.restarts.allowed or self._instance_is_closed):
+            # An env that can exist only once may be slow to connect, or never let go of its connection.
+            return self.around(env.pool())
+        groups, self._instance_is_closed = env.groups, True
+        env.close()
+        # A restart costs every episode in its shard.
+        count = min(workers + also_here, num_envs) or (num_envs if self.restarts.allowed else 1)
+        shards: list[Shard] = []
+        # Rounding up makes the first shard the largest, and that is where copies are compared.
+        for start, stop in itertools.pairwise(-(-num_envs * index // count) for index in range(count + 1)):
+            make_pool = functools.partial(env.pool_type.of_new_envs, env.maker, stop - start, groups)
+            if workers and not (also_here and start == 0):
+                shards.append(WorkerShard(slice(start, stop), make_pool, timeout))
+            else:
+                shards.append(LocalShard(slice(start, stop), make_pool, env.name, timeout))
+        try:
+            return SplitPool(env.name, groups, shards, self.restarts)
+        except Fault as fault:
+            copies = f" One copy could be made, but upswing makes {num_envs} here. {_ONE_COPY}" if num_envs > 1 else ""
+            raise Fault(f"{fault}{copies}").at(env.name, "while being copied") from fault.__cause__
+
+    def around(self, pool: Pool) -> SplitPool:
+        """Wrap a pool of envs that are already made, and so cannot be restarted."""
+        shard = LocalShard(slice(0, pool.num_envs), lambda: pool, self.env.name, self.env.settings.worker_timeout)
+        return SplitPool(self.env.name, self.env.groups, [shard], Restarts(0, self.restarts.possible))
+
+    def _choose_workers(self, num_envs: int) -> tuple[int, bool]:
+        """How many workers to start, and whether this process steps a shard beside them."""
+        wanted = self.env.settings.workers
+        if wanted and os.name != "posix":
+            raise SettingError("Worker processes need Linux or macOS. Use workers=0.")
+        if self._forced:
+            return num_envs if self._forced == "apart" else 0, False
+        if wanted is not None:
+            return wanted, False
+        if self.restarts.allowed and self._can_have_workers():
+            # Only another process can crash or hang without ending the run.
+            return num_envs, False
+        # A step of T seconds in k shards takes T/k + k·message, which is least at this k.
+        seconds = self.step_seconds * num_envs if self.has_spare_cores else 0
+        shards = min(available_cores(), num_envs, int(math.sqrt(seconds / _MESSAGE_SECONDS)))
+        if shards < 2 or not self._can_have_workers():
+            return 0, False
+        # With only one copy here, an evaluation's copies would be the first to share its process, unchecked.
+        also_here = seconds < _QUICK_STEP_SECONDS and num_envs > shards
+        return shards - also_here, also_here
+
+    def _can_have_workers(self) -> bool:
+        maker = self.env.maker
+        return os.name == "posix" and self.env.can_be_copied and maker is not None and maker.can_be_pickled()

@@ -1,0 +1,153 @@
+"""A pool whose envs are split into shards that step at the same time. A shard that crashes can be made again."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from upswing.core.seeding import env_seeds
+from upswing.envs.contract import Fault, Flags, GroupArrays, Seeds, Step
+from upswing.envs.groups import AgentGroups, with_parities
+from upswing.envs.host.local_pool import EpisodeStart
+from upswing.envs.host.restarts import AT_THE_START, Restarts
+from upswing.envs.host.shards import Shard, WorkerShard
+from upswing.envs.info import InfoTotals
+
+Recover = Callable[[GroupArrays, int], object]
+"""Gives the answer of a shard that was made again, from its first observations and its number of envs."""
+
+
+class Arrangement(NamedTuple):
+    """How a pool's copies are spread over processes."""
+
+    parallel: bool
+    shares_a_process: bool
+
+
+class SplitPool:
+    """A `Pool` that passes each call on to the `LocalPool` or other pool of every shard, and joins their answers."""
+
+    def __init__(self, name: str, groups: AgentGroups, shards: list[Shard], restarts: Restarts) -> None:
+        self.name, self.groups, self._shards, self._restarts = name, groups, shards, restarts
+        self.num_envs: int = shards[-1].envs.stop
+        processes = len(shards) if isinstance(shards[-1], WorkerShard) else 1
+        self.arrangement = Arrangement(parallel=processes > 1, shares_a_process=self.num_envs > processes)
+        self.when = AT_THE_START
+        """What the pool is being used for, for the message about a restart."""
+        self._seed = 0
+        try:
+            for shard in shards:
+                shard.open()
+            self._answers(_observations)
+        except BaseException:
+            self.close()
+            raise
+
+    def reset(self, seeds: Seeds, active: Flags | None = None) -> GroupArrays:
+        self._seed = seeds[0] or 0
+        self._call("reset", lambda envs: (seeds[envs], None if active is None else active[envs]))
+        return _concatenate(self._answers(_observations, seeds))
+
+    def step(self, actions: GroupArrays, active: Flags | None = None) -> Step:
+        for shard in self._shards:
+            shard.call("step", self._select(actions, shard.envs), None if active is None else active[shard.envs])
+        return _concatenate(self._answers(Step.dropping))
+
+    def take_info(self) -> InfoTotals:
+        self._call("take_info")
+        totals = InfoTotals()
+        for part in self._answers():
+            totals.merge(part)
+        return totals
+
+    def save(self) -> list[str] | None:
+        self._call("save")
+        parts = self._answers()
+        return None if parts[0] is None else [state for part in parts for state in part]
+
+    def restore(self, states: list[str]) -> None:
+        self._call("restore", lambda envs: (states[envs],))
+        self._answers()
+
+    def renew(self, active: Flags) -> None:
+        self._call("renew", lambda envs: (active[envs],))
+        self._answers(_observations)
+
+    def episode_start(self) -> EpisodeStart:
+        self._call("episode_start")
+        return self._answers()[0]
+
+    def reset_to(self, start: EpisodeStart) -> GroupArrays:
+        self._call("reset_to", lambda envs: (start,))
+        return self._answers(_observations)[0]
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as closing:
+            for shard in self._shards:
+                shard.begin_closing()
+                closing.callback(shard.close)
+
+    def _call(self, method: str, arguments: Callable[[slice], tuple[object, ...]] = lambda envs: ()) -> None:
+        for shard in self._shards:
+            shard.call(method, *arguments(shard.envs))
+
+    def _answers(self, recover: Recover | None = None, seeds: Seeds | None = None) -> list[Any]:
+        """Each shard's answer. Without `recover`, no new env could answer in a crashed one's place."""
+        answers = []
+        for shard in self._shards:
+            try:
+                answers.append(_answer(shard))
+            except Fault as fault:
+                if recover is None:
+                    raise
+                answers.append(recover(self._restart(shard, fault, seeds), shard.envs.stop - shard.envs.start))
+        return answers
+
+    def _restart(self, shard: Shard, fault: Fault, seeds: Seeds | None) -> GroupArrays:
+        while True:
+            self._restarts.spend(fault, self.name, self.when)
+            # What has crashed may well fail to close.
+            with contextlib.suppress(Exception):
+                shard.close()
+            # The seeds are new, since the old ones may be what crashed it.
+            fresh = env_seeds(np.array([self._seed, self._restarts.count]), self.num_envs)
+            try:
+                shard.open()
+                _answer(shard)
+                shard.call("reset", with_parities(fresh, seeds or fresh)[shard.envs])
+                return _answer(shard)
+            except Fault as again:
+                fault = again
+
+    def _select(self, actions: GroupArrays, envs: slice) -> GroupArrays:
+        if len(self._shards) == 1:
+            return actions
+        selected = {}
+        for name, arrays in actions.items():
+            agents = len(self.groups.by_name[name].agents)
+            selected[name] = {key: array[envs.start * agents : envs.stop * agents] for key, array in arrays.items()}
+        return selected
+
+
+def _observations(observations: GroupArrays, num_envs: int) -> GroupArrays:
+    return observations
+
+
+def _answer(shard: Shard) -> Any:
+    try:
+        return shard.answer()
+    except Fault as fault:
+        if fault.copy is not None:
+            fault.copy += shard.envs.start
+        raise
+
+
+def _concatenate(parts: Any) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], dict):
+        return {name: _concatenate([part[name] for part in parts]) for name in parts[0]}
+    if isinstance(parts[0], tuple):
+        return type(parts[0])(*map(_concatenate, zip(*parts, strict=True)))
+    return np.concatenate(parts)

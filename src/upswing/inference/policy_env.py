@@ -1,0 +1,146 @@
+"""Opening the env that a policy is to play in, and making sure that the two fit."""
+
+import contextlib
+import dataclasses
+import inspect
+import logging
+import os
+from pathlib import Path
+
+from upswing.core import references
+from upswing.core.errors import EnvError, SettingError, nearest
+from upswing.core.programs import start_backend
+from upswing.core.types import EnvLike, PathLike, Table
+from upswing.envs.adapters.base import OpenEnv
+from upswing.envs.groups import OPPONENT
+from upswing.envs.open import open_env
+from upswing.envs.spec import AgentSpec
+from upswing.envs.wrappers import require_raw
+from upswing.networks.policy import Policy
+from upswing.networks.team import Team
+from upswing.settings.fields import parse_group, settings_of
+from upswing.settings.run import RANDOM_OPPONENT, EnvSettings
+from upswing.storage.config_file import read_config
+from upswing.storage.policy_file import load_policy, policy_path
+from upswing.storage.run_folder import CONFIG
+
+INHERITED_SETTINGS = {"env_kwargs", "max_episode_steps", "atari_protocol", "self_play", "opponent", "env_restarts"}
+"""The settings of a run that also hold when its policy is played."""
+
+
+def open_policy_and_env(
+    policy: Policy | Team | PathLike,
+    env: EnvLike,
+    env_settings: Table,
+    allow_code: bool,
+    render_mode: str | None = None,
+) -> tuple[Policy | Team, OpenEnv, int | None]:
+    """Load a policy and open `env`, or else its run's env. The last value is a limit on the copies of that env."""
+    start_backend()
+    stored: Table = {}
+    if not isinstance(policy, Policy | Team):
+        if not isinstance(policy, str | os.PathLike):
+            raise SettingError(
+                f"policy must be a Policy (such as run.policy) or a path, not a {type(policy).__name__}."
+            )
+        config = policy_path(policy).with_name(CONFIG)
+        policy = load_policy(policy, allow_code=allow_code)
+        stored = read_config(config) if config.exists() else {}
+        env = _scored_env(stored) if env is None else env
+    # The run's own settings still hold for its env under another path, but not for another env or a made one.
+    is_own, is_scored = (_is_named(env, stored.get(name)) for name in ("env", "eval_env"))
+    names = INHERITED_SETTINGS if is_own else INHERITED_SETTINGS - {"env_kwargs"} if is_scored else set()
+    inherited = {name: stored[name] for name in stored.keys() & names}
+    if env is None or references.is_placeholder(env):
+        raise SettingError("No file names this policy's env. Give it with --env (env= in Python).")
+    if references.is_placeholder((inherited | env_settings).get("env_kwargs")):
+        raise SettingError("This run's env_kwargs held Python objects. In Python, pass them again as env_kwargs=.")
+    settings = parse_env_settings({"backend": "gymnasium", **inherited, **env_settings})
+    if not references.is_placeholder(arguments := inherited.get("env_kwargs", {})):
+        merged = parse_env_settings({"env_kwargs": arguments}).env_kwargs | settings.env_kwargs
+        settings = dataclasses.replace(settings, env_kwargs=merged)
+    with contextlib.ExitStack() as on_failure:
+        opened = open_for_policy(env, policy, settings, render_mode=render_mode)
+        on_failure.callback(opened.close)
+        # A run that has no name for its env can only be given it again as an object.
+        require_raw(opened, trained_through=is_own or is_scored or references.is_placeholder(stored.get("env")))
+        on_failure.pop_all()
+    return policy, opened, 1 if (is_own or is_scored) and stored.get("num_envs") == 1 else None
+
+
+def open_for_policy(
+    env: EnvLike, policy: Policy | Team, settings: EnvSettings, render_mode: str | None = None
+) -> OpenEnv:
+    """Open an env on just the observation keys that the policy reads, and make sure that the two fit."""
+    policies = list(policy.policies.values()) if isinstance(policy, Team) else [policy]
+    settings = dataclasses.replace(
+        settings,
+        observation_keys=_keys_of(policies[0]),
+        critic_keys=(),
+        action_masks=any(one.masked for one in policies),
+        central_critic=False,
+        sharing=EnvSettings.sharing,
+    )
+    opened = open_env(env, settings, render_mode)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(opened.close)
+        if isinstance(policy, Team):
+            opened = _with_a_group_per_agent(opened, policy)
+        for group in opened.groups.by_name.values():
+            name = f"{group.agents[0]} of {opened.name}" if opened.is_multi_agent else opened.name
+            _require_fit(policy[group.agents[0]] if isinstance(policy, Team) else policy, group.spec, name)
+        on_failure.pop_all()
+    return opened
+
+
+def load_opponent(env: OpenEnv, allow_code: bool = False) -> Policy | None:
+    """The policy that the setting `opponent` names. None for a random one, and where the env has no other side."""
+    if env.settings.opponent is None or env.settings.opponent == RANDOM_OPPONENT:
+        return None
+    if not Path(env.settings.opponent).expanduser().exists():
+        raise SettingError(f"opponent is random or a policy's path, and there is no {env.settings.opponent}.")
+    opponent = load_policy(env.settings.opponent, allow_code=allow_code)
+    if isinstance(opponent, Team):
+        raise SettingError("opponent must be one policy for both sides, and this has one for each group.")
+    _require_fit(opponent, env.groups.by_name[OPPONENT].spec, f"the other side of {env.name}")
+    return opponent
+
+
+def _scored_env(stored: Table) -> str | None:
+    if references.is_placeholder(stored.get("eval_env")) and not references.is_placeholder(stored.get("env")):
+        logging.getLogger("upswing").warning("No file names this run's eval_env, so its training env is used.")
+        return stored.get("env")
+    return stored.get("eval_env") or stored.get("env")
+
+
+def _is_named(env: EnvLike, stored: str | None) -> bool:
+    is_recipe = isinstance(env, str) or inspect.isclass(env) or inspect.isfunction(env)
+    return bool(is_recipe and stored and references.short_name(env) == references.short_name(stored))
+
+
+def _keys_of(policy: Policy) -> tuple[str, ...]:
+    return tuple(leaf.name for leaf in policy.encoder.layout.leaves if leaf.path)
+
+
+def _with_a_group_per_agent(env: OpenEnv, team: Team) -> OpenEnv:
+    if not env.is_multi_agent or env.settings.opponent:
+        raise EnvError("This policy is a team, which plays every agent of its PettingZoo env and takes no opponent.")
+    settings = dataclasses.replace(env.settings, sharing="none")
+    return dataclasses.replace(env, settings=settings, observation_keys_of=lambda agent: _keys_of(team[agent]))
+
+
+def _require_fit(policy: Policy, spec: AgentSpec, name: str) -> None:
+    pairs = {"observation": (policy.encoder.layout, spec.policy), "action": (policy.action_layout, spec.action)}
+    for role, (ours, theirs) in pairs.items():
+        if [leaf.signature for leaf in ours.leaves] != [leaf.signature for leaf in theirs.leaves]:
+            other = "other bounds" if str(ours) == str(theirs) else str(theirs)
+            raise EnvError(f"The policy does not fit {name}: its {role} is {ours}, and the env has {other}.")
+    if policy.masked and not spec.mask:
+        raise EnvError(f"The policy was trained with action masks, and {name} gives none.")
+
+
+def parse_env_settings(values: Table) -> EnvSettings:
+    known = settings_of(EnvSettings)
+    for name in values.keys() - known.keys():
+        raise SettingError(f"There is no env setting '{name}'. {nearest(name, known)}")
+    return parse_group(EnvSettings, values)

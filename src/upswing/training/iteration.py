@@ -1,0 +1,119 @@
+"""One iteration of training: plan, collect, learn and account."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from upswing.algorithms.algorithm import Algorithm
+from upswing.collect.collector import Collected, CollectorState
+from upswing.collect.compiled import Scanned
+from upswing.collect.episodes import Episodes, follow_episodes
+from upswing.core.rollout import Rollout
+from upswing.core.seeding import Stream, stream_key
+from upswing.envs.groups import ALL, OPPONENT
+from upswing.learning.learner import Learned
+from upswing.learning.state import LearnerState
+from upswing.networks.policy import Policy
+from upswing.training.engine import Engine
+from upswing.training.state import RunState
+
+Row = dict[str, float]
+"""An iteration's metrics."""
+Experience = TypeVar("Experience", Collected, Scanned)
+Learn = Callable[[str, Algorithm, LearnerState, Rollout, np.ndarray], Learned | None]
+"""Updates the named group, or gives None to leave it as it is."""
+
+
+class Plan(NamedTuple):
+    """The inputs of an iteration that follow from the seed and the run's progress."""
+
+    collect_key: np.ndarray
+    learn_keys: dict[str, np.ndarray]
+    algorithms: dict[str, Algorithm]
+    """Each group's algorithm, with the present value of each schedule."""
+    opponent: Policy | None
+
+
+def advance(engine: Engine, state: RunState) -> tuple[RunState, Row]:
+    """Run one iteration."""
+
+    def learn(
+        name: str, algorithm: Algorithm, before: LearnerState, rollout: Rollout, key: np.ndarray
+    ) -> Learned | None:
+        # A rollout of nothing but padding teaches nothing, and Adam's momentum would move the policy all the same.
+        return engine.learners[name].learn(algorithm, before, rollout, key) if np.asarray(rollout.valid).any() else None
+
+    if state.snapshots:
+        snapshots = state.snapshots.updated(state.learners[ALL].agent.policy, state.step, _progress(engine, state))
+        state = state._replace(snapshots=snapshots)
+    collect = functools.partial(engine.collector.collect, step=state.step)
+    collected, updates = collect_and_learn(collect, learn, state.learners, state.collector, make_plan(engine, state))
+    return account(engine, state, collected, updates)
+
+
+def make_plan(engine: Engine, state: RunState) -> Plan:
+    def key(stream: Stream) -> np.ndarray:
+        return stream_key(engine.config.run.seed, stream, state.iteration)
+
+    algorithms = {name: learner.algorithm.at(_progress(engine, state)) for name, learner in engine.learners.items()}
+    opponent = engine.opponent
+    if state.snapshots:
+        opponent = state.snapshots.draw(state.learners[ALL].agent.policy, key(Stream.OPPONENT))
+    return Plan(key(Stream.COLLECT), engine.env.groups.learner_keys(key(Stream.LEARN)), algorithms, opponent)
+
+
+def collect_and_learn(
+    collect: Callable[..., Experience],
+    learn: Learn,
+    learners: dict[str, LearnerState],
+    envs: CollectorState,
+    plan: Plan,
+) -> tuple[Experience, dict[str, Learned | None]]:
+    """Collect a rollout for each group, and update each group on its own. `lockstep.py` runs this under `vmap`."""
+    policies = {name: learner.agent.policy for name, learner in learners.items()}
+    if plan.opponent:
+        policies[OPPONENT] = plan.opponent
+    correlation = next(iter(plan.algorithms.values())).noise_correlation
+    collected = collect(policies, envs, plan.collect_key, correlation=correlation)
+    return collected, {
+        name: learn(name, algorithm, learners[name], collected.rollouts[name], plan.learn_keys[name])
+        for name, algorithm in plan.algorithms.items()
+    }
+
+
+def account(
+    engine: Engine, state: RunState, collected: Collected, updates: dict[str, Learned | None]
+) -> tuple[RunState, Row]:
+    """Count the steps and the episodes, and give the next state and the row of metrics."""
+    step = state.step + engine.env.groups.count_steps(collected.rollouts)
+    learners, warnings = dict(state.learners), state.warnings + collected.warnings
+    finished, running, columns = {}, {}, Row()
+    for name, learner in engine.learners.items():
+        finished[name], running[name] = follow_episodes(state.episodes[name], collected.rollouts[name])
+        if update := updates[name]:
+            learners[name] = update.state
+            own = _episode_columns(finished[name]) | learner.read_metrics(update, _progress(engine, state), step)
+            columns |= own if len(learners) == 1 else {f"{column}/{name}": value for column, value in own.items()}
+            warnings += learner.warnings(update, state.step, engine.config.algorithm.num_envs)
+    everyone, seconds = Episodes(*map(np.concatenate, zip(*finished.values(), strict=True))), engine.clock.seconds()
+    times = {
+        "seconds": seconds["total"],
+        "cpu_seconds": engine.clock.cpu_seconds,
+        "compile_seconds": seconds["compiling"],
+    }
+    row = {"step": float(step)} | _episode_columns(everyone) | columns | times | collected.info
+    following = RunState(learners, collected.state, running, state.snapshots, step, state.iteration + 1)
+    return following._replace(warnings=warnings), row
+
+
+def _progress(engine: Engine, state: RunState) -> float:
+    return state.step / engine.config.run.steps
+
+
+def _episode_columns(finished: Episodes) -> Row:
+    if not len(finished.returns):
+        return {"episodes": 0.0}
+    means = {"episode_return": float(finished.returns.mean()), "episode_length": float(finished.lengths.mean())}
+    return {"episodes": float(len(finished.returns)), **means}
