@@ -47,8 +47,9 @@ def test_the_custom_algorithm_learns_and_obeys_its_own_settings():
         train(Match(), ALGORITHM, temperature=0)
 
 
-def test_the_custom_algorithm_needs_only_the_extension_module():
-    nodes = ast.walk(ast.parse((EXAMPLES / "custom_algorithm.py").read_text(encoding="utf-8")))
+@pytest.mark.parametrize("name", ["custom_algorithm.py", "extra_loss_term.py", "dynamics_head.py"])
+def test_the_custom_algorithms_need_only_the_extension_module(name):
+    nodes = ast.walk(ast.parse((EXAMPLES / name).read_text(encoding="utf-8")))
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     assert {module for module in modules if module.startswith("upswing")} == {"upswing.extend"}
 

@@ -1,21 +1,23 @@
 import dataclasses
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from cue import MaskedCue
+from custom_memory import MinimalGRU
 from fake_envs import QUIET, TINY, Counter, policy_for
 from fake_jax_envs import JaxCounter
 from kill_and_resume import fingerprint
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit
-from small_runs import stop_at
+from small_runs import same_arrays, stop_at
 
 import upswing
 from upswing.extend import Algorithm, make_batch
 from upswing.networks.layers import Builder
-from upswing.networks.recurrent import create_cell, run_cell
+from upswing.networks.recurrent import Sequences, create_cell, run_cell
 from upswing.settings.run import NetworkSettings
 
 CUE = QUIET | {"memory": "gru", "hidden_sizes": (16,), "rollout_steps": 32, "epochs": 4, "learning_rate": 5e-3}
@@ -32,6 +34,45 @@ def test_the_gru_follows_its_equations():
     keep, reset = expit(driven[0] + recurrent[0]), expit(driven[1] + recurrent[1])
     expected = keep * state + (1 - keep) * np.tanh(driven[2] + reset * recurrent[2])
     assert_allclose(jax.jit(run_cell)(gru, np.float32(x), np.float32(state), None)[0], expected, atol=1e-5)
+
+
+def test_the_lstm_follows_its_equations_along_a_sequence_that_restarts():
+    rng = np.random.default_rng(0)
+    lstm = create_cell(3, Builder(NetworkSettings(weight_init="uniform", memory="lstm"), rng))
+    x, stored, follows = rng.normal(size=(4, 3)), rng.normal(size=(4, 6)), np.array([False, True, False, True])
+    expected = []
+    for row in range(4):
+        h, c = np.split(expected[-1] if follows[row] else stored[row], 2)
+        gates = x[row] @ lstm.from_input.weight + lstm.from_input.bias + h @ lstm.from_state.weight
+        f, i, o, g = np.split(gates + lstm.from_state.bias, 4)
+        c = expit(f) * c + expit(i) * np.tanh(g)
+        expected.append(np.r_[expit(o) * np.tanh(c), c])
+    output, state = jax.jit(run_cell)(lstm, np.float32(x), np.float32(stored), Sequences(follows, 4))
+    assert_allclose(state, expected, atol=1e-5)
+    assert_array_equal(output, state[:, :3])
+
+
+@pytest.mark.parametrize(("memory", "steps"), [("lstm", 122_880), (MinimalGRU, 40_960)], ids=["lstm", "own"])
+def test_other_cells_solve_the_cue_and_are_saved_and_exported(memory, steps, tmp_path):
+    run = upswing.train(MaskedCue, steps=steps, out=tmp_path, **CUE | {"memory": memory})
+    policy = upswing.load_policy(tmp_path, memory=MinimalGRU)
+    assert upswing.evaluate(policy, MaskedCue, episodes=100).mean_return > 0.95
+    assert same_arrays(policy, run.policy)
+    # Exporting compares the model with the policy.
+    pytest.importorskip("onnxruntime")
+    upswing.export_onnx(policy, tmp_path / "cue.onnx")
+
+
+def test_a_cell_that_a_file_names_is_imported_only_when_allowed(tmp_path):
+    upswing.save_policy(policy_for(Counter.observation_space, Counter.action_space, memory=MinimalGRU), tmp_path / "p")
+    with pytest.raises(upswing.UpswingError, match="needs the memory custom_memory:MinimalGRU"):
+        upswing.load_policy(tmp_path / "p")
+    assert upswing.load_policy(tmp_path / "p", allow_code=True).memory_name == "custom_memory:MinimalGRU"
+
+
+def test_a_cell_of_another_form_is_explained():
+    with pytest.raises(upswing.UpswingError, match=r"maps \(input, state\) to \(output, state\).*state_size"):
+        create_cell(3, Builder(NetworkSettings(memory=lambda size, key: eqx.nn.GRUCell(size, size, key=key)), None))
 
 
 @dataclasses.dataclass(frozen=True)

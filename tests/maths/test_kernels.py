@@ -23,9 +23,9 @@ def test_each_form_of_a_layer_has_the_usual_value_and_gradient(inputs, outputs):
     @jax.jit
     def both(x, weight, bias, upstream):
         value, pull_back = jax.vjp(affine, x, weight, bias)
-        return value, *pull_back(upstream)
+        return value, *pull_back(upstream), jax.jvp(affine, (x, weight, bias), (x, -3 * weight, bias))[1]
 
-    expected = x @ weight + bias, upstream @ weight.T, x.T @ upstream, upstream.sum(axis=0)
+    expected = x @ weight + bias, upstream @ weight.T, x.T @ upstream, upstream.sum(axis=0), bias - 2 * x @ weight
     for found, wanted in zip(both(x, weight, bias, upstream), expected, strict=True):
         assert_allclose(found, wanted, atol=1e-5)
 

@@ -1,35 +1,53 @@
 import jax
 import numpy as np
 import pytest
-from fake_envs import EVERY_ACTION, EVERY_OBSERVATION, TINY, Strict, assert_legal
+from fake_envs import EVERY_ACTION, TINY, Strict, assert_legal
 from gymnasium.spaces import Box, Dict, Discrete
 
 import upswing
 
 
+class Paying(Strict):
+    """Pays for a high valve, and for the mode that it last showed."""
+
+    def reset(self, **arguments):
+        self.seen, info = super().reset(**arguments)
+        return self.seen, info
+
+    def step(self, action):
+        reward = action["valve"] / 5000 + (action["mode"] == self.seen["mode"])
+        self.seen, _, *rest = super().step(action)
+        return self.seen, reward, *rest
+
+
 @pytest.mark.parametrize(
     "settings",
     [
-        {"algo": "vpg", "distribution": "gaussian", "initial_std": 5.0},
-        {"algo": "trpo", "distribution": "squashed"},
+        {"algo": "vpg", "distribution": "gaussian", "initial_std": 5.0, "policy_learning_rate": 0.05},
+        {"algo": "trpo", "distribution": "squashed", "max_kl": 0.1},
         {"algo": "ppo", "distribution": "beta"},
         {"algo": "penalty-ppo", "distribution": "gaussian", "critic_keys": ["image", "parts.1"], "score_episodes": 2},
     ],
     ids=lambda settings: settings["algo"],
 )
-def test_every_algorithm_trains_on_every_kind_of_space(settings):
-    run = upswing.train(Strict, steps=72, **TINY | settings)
-    assert run.metrics["step"].tolist() == [24, 48, 72]
+def test_every_algorithm_learns_on_every_kind_of_space(settings):
+    shape = {"rollout_steps": 64, "minibatch_size": 64, "epochs": 2, "hidden_sizes": (16,), "gamma": 0.0}
+    run = upswing.train(Paying, steps=3840, **TINY | shape | settings)
+    assert run.metrics["step"].tolist() == list(range(128, 3841, 128))
     assert np.isfinite(run.metrics["entropy"]).all()
     # The output layer starts at zero, so each column that has moved is an output that gets a gradient.
     assert np.abs(np.asarray(run.policy.actor.output.weight)).max(axis=0).min() > 0
-    observation = EVERY_OBSERVATION.sample()
+    observation = Strict().reset(seed=0)[0]
     if "critic_keys" in settings:
         dark, bright = (observation | {"image": np.full((2, 2, 1), level, np.uint8)} for level in (0, 255))
         assert run.value(dark) != run.value(bright)
         assert run.evaluation.lengths == [5, 5]
         del observation["image"]
-    assert_legal(EVERY_ACTION, run.policy.act(observation))
+    actions = [run.policy.act(observation | {"mode": mode}) for mode in (-1, 0, 1)]
+    assert_legal(EVERY_ACTION, actions[0])
+    assert [action["mode"] for action in actions] == [-1, 0, 1]
+    # An untrained policy gives the middle of the range.
+    assert np.mean([action["valve"] for action in actions]) > 1500
 
 
 def test_each_feature_gets_unit_scale_whatever_its_size():

@@ -98,6 +98,11 @@ class Policy(eqx.Module):
         return History(self.encoder.frames, self.actor.memory.state_size if self.actor.memory else 0)
 
     @property
+    def feature_size(self) -> int:
+        """The width of the encoded observation, less any images."""
+        return self.encoder.size
+
+    @property
     def hidden_size(self) -> int:
         return self.actor.body.width
 

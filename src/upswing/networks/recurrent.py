@@ -101,11 +101,12 @@ def create_cell(width: int, builder: Builder) -> Cell | None:
         return None
     kind, gates = (GRU, 3) if name == "gru" else (LSTM, 4)
     from_input, from_state = (builder.dense(width, gates * width, 1) for _ in range(2))
+    bias = np.zeros((gates, width), np.float32)
     # Units start out holding their state for 2 to 20 steps, so that a gradient can reach a distant cue.
-    keep = np.linspace(0, 3, width, dtype=np.float32)
-    # An LSTM's input gate opens as little as its forget gate leaks, which keeps its cell state within ±1 at first.
-    bias = np.concatenate([keep, -keep] if name == "lstm" else [keep])
-    return kind(Dense(from_input.weight, from_input.bias + np.pad(bias, (0, gates * width - len(bias)))), from_state)
+    bias[0] = np.linspace(0, 3, width, dtype=np.float32)
+    # An LSTM's output gate starts open, so that what it holds reaches the policy.
+    bias[2] = 2 * (kind is LSTM)
+    return kind(Dense(from_input.weight, from_input.bias + bias.ravel()), from_state)
 
 
 def run_cell(cell: Cell, x: Hidden, before: States, sequences: Sequences | None) -> tuple[Hidden, States]:

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, fields, replace
 from typing import ClassVar, Literal, Self
 
+from upswing.core import references
 from upswing.core.errors import SettingError, nearest
 from upswing.core.types import Table
 from upswing.settings.code import load_code
@@ -58,7 +59,7 @@ class AlgorithmSettings:
     epochs: int = setting(10, "Passes over each rollout (in vpg and trpo, the critic's).", at_least=1, at_most=10**6)
     minibatch_size: int = setting(128, "The most samples in one gradient step.", at_least=2)
     max_grad_norm: float | None = setting(0.5, "Clip the gradient to this norm; none for no clip.", above=0)
-    optimiser: Code = setting("adam", "adam, or a function from a learning rate to an Optax optimiser: optax:adamw.")
+    optimiser: object = setting("adam", "adam, or a function from a learning rate to an Optax optimiser: optax:adamw.")
     adam_epsilon: float = setting(1e-5, "The ε of the optimiser adam.", above=0)
 
     @property
@@ -87,12 +88,16 @@ class AlgorithmSettings:
 
     def validate(self) -> None:
         """Raise a `SettingError` for settings that cannot work together. It runs before anything compiles."""
-        make = load_code("optimiser", self.optimiser, ("adam",))
+        if self.optimiser == "adam":
+            return
         try:
-            if make and not callable(getattr(make(1e-3), "update", None)):
-                raise TypeError("it gave no optimiser")
+            if not hasattr(references.load(self.optimiser)(1e-3), "update"):
+                raise TypeError("It gave no optimiser.")
         except Exception as error:
-            raise SettingError(f"optimiser must map a learning rate to an Optax optimiser, but: {error}") from error
+            raise SettingError(
+                "optimiser is adam, or a function that makes an Optax optimiser from a learning rate: optax:adamw, or "
+                f"in Python optax.adamw, and not optax.adamw(1e-3). {error}"
+            ) from error
 
 
 @dataclass(frozen=True)

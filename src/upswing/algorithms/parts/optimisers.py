@@ -9,9 +9,9 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree, Scalar, ScalarLike
 
 from upswing.algorithms.parts.parameters import Parameters
+from upswing.core import references
 from upswing.maths.adam import AdamState, Vector, adam_step, clip_norm
 from upswing.settings.algorithms import AlgorithmSettings
-from upswing.settings.code import load_code
 
 if TYPE_CHECKING:
     import optax
@@ -91,8 +91,9 @@ class Optax(NamedTuple):
 
 
 def create_optimiser(settings: AlgorithmSettings, parameters: Parameters, pausable: bool) -> Adam | Optax:
-    make = load_code("optimiser", settings.optimiser, ("adam",))
-    return Adam(settings, parameters, pausable) if make is None else Optax(settings, parameters, make)
+    if settings.optimiser == "adam":
+        return Adam(settings, parameters, pausable)
+    return Optax(settings, parameters, references.load(settings.optimiser))
 
 
 def _where(condition: Array, chosen: PyTree, other: PyTree) -> PyTree:
