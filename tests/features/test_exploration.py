@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
@@ -37,7 +39,9 @@ def test_correlated_noise_with_a_beta_distribution_is_refused():
 
 def test_the_bonus_is_centred_and_goes_to_the_unfamiliar_state():
     encoder, no = counter_policy().encoder, np.zeros((16, 2), bool)
-    novelty = Novelty.create(encoder, 2, Builder(NetworkSettings(), np.random.default_rng(0)))
+    novelty = Novelty.create(
+        SimpleNamespace(policy=counter_policy()), 2, Builder(NetworkSettings(), np.random.default_rng(0))
+    )
     states = np.random.default_rng(0).uniform(0, 0.5, (16, 2, 1)).astype(np.float32)
 
     @jax.jit

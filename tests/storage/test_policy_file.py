@@ -121,9 +121,9 @@ def test_a_run_of_each_version_resumes_as_it_did_when_written(fixture, tmp_path)
     assert np.abs(upswing.load_policy(fixture).act(observations) - expected).max() > 1e-2
 
 
-@pytest.mark.parametrize("name", ["v1-replay", "v1-team", "v1-self-play"])
+@pytest.mark.parametrize("name", ["v1-replay", "v1-team", "v1-self-play", "v1-vpg", "v1-critic-epochs"])
 def test_a_version_1_run_with_extras_resumes_as_it_did_when_written(name, tmp_path):
-    """Between them: a replay buffer, a forecaster, memory, stacked frames, a novelty bonus, masks and snapshots."""
+    """Between them: replay, memory, stacked frames, a novelty bonus, masks, snapshots, and each kind of phase."""
     fixture = FIXTURE.with_name(name)
     run = upswing.resume(shutil.copytree(fixture, tmp_path / "run"), progress=False)
     found, expected = learned(run.policy), learned(upswing.load_policy(fixture / "resumed.safetensors"))

@@ -66,19 +66,13 @@ class FirstOrder(Algorithm):
     def update(self, agent: Agent, state: PyTree, rollout: Rollout, key: PRNGKeyArray) -> tuple[Agent, PyTree, Metrics]:
         prepare_key, *keys = jax.random.split(key, 3)
         batch = self.with_floats(state.adapted).prepare(agent, rollout, prepare_key)
-        return self.fit(agent, state, batch, batch, *keys)
+        return self.fit(agent, state, batch, batch, keys)
 
     def fit(
-        self,
-        agent: Agent,
-        state: FirstOrderState,
-        batch: Batch,
-        measured: Batch,
-        descent_key: PRNGKeyArray,
-        adapt_key: PRNGKeyArray,
+        self, agent: Agent, state: FirstOrderState, batch: Batch, measured: Batch, keys: list[PRNGKeyArray]
     ) -> tuple[Agent, FirstOrderState, Metrics]:
         """Run the phases on `batch`. The metrics, early stopping and `adapt` look at `measured`."""
-        now = self.with_floats(state.adapted)
+        now, (descent_key, adapt_key) = self.with_floats(state.adapted), keys
         phases, optimisers, steps = now.phases(), dict(state.optimisers), {}
         for index, (name, phase) in enumerate(phases.items()):
             # Adding a phase leaves the main one's minibatches as they were.

@@ -7,8 +7,7 @@ from jaxtyping import PRNGKeyArray, Scalar
 
 from upswing.algorithms.algorithm import Metrics
 from upswing.algorithms.first_order import FirstOrder
-from upswing.algorithms.parts.advantage import compute_advantage
-from upswing.algorithms.parts.batch import Batch
+from upswing.algorithms.parts.batch import Batch, compute_advantage
 from upswing.algorithms.parts.penalty import PenalisedObjective
 from upswing.algorithms.parts.phase import Phase
 from upswing.algorithms.parts.proximal import surrogate_loss

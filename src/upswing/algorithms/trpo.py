@@ -8,7 +8,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree, Scalar
 
 from upswing.algorithms.algorithm import Algorithm, Metrics
 from upswing.algorithms.parts.batch import Batch, make_batch
-from upswing.algorithms.parts.parameters import Parameters
+from upswing.algorithms.parts.optimisers import Parameters
 from upswing.algorithms.parts.phase import Phase
 from upswing.algorithms.parts.terms import diagnostics, mean_kl, with_critic_loss
 from upswing.core.rollout import Rollout

@@ -17,7 +17,7 @@ from upswing.core.programs import Program, as_key
 from upswing.core.rollout import Rollout
 from upswing.envs.spec import AgentSpec
 from upswing.learning.outliers import OutlierWarnings, WorstValues
-from upswing.learning.stages.stage import Context
+from upswing.learning.stages import Context
 from upswing.learning.state import STAGES, LearnerState
 from upswing.networks.agent import Agent
 from upswing.settings.fields import settings_of

@@ -12,24 +12,24 @@ from upswing.core.programs import as_key
 from upswing.core.seeding import child_key
 from upswing.core.stored import stored
 from upswing.envs.spec import AgentSpec
-from upswing.learning.stages.focus import Focus
-from upswing.learning.stages.normaliser import UpdateNormaliser
-from upswing.learning.stages.novelty import NoveltyBonus
-from upswing.learning.stages.rewards import ClipRewards, ScaleRewards, ShrinkValues
-from upswing.learning.stages.stage import Stage
+from upswing.learning.stages import Stage
+from upswing.learning.stages.focus import with_focus
+from upswing.learning.stages.normaliser import update_normaliser
+from upswing.learning.stages.novelty import Novelty, add_novelty_bonus
+from upswing.learning.stages.rewards import RewardStatistics, clip_rewards, scale_rewards, shrink_values
 from upswing.maths.returns import RewardScaler
 from upswing.networks.agent import Agent
 from upswing.networks.layers import Builder
 from upswing.networks.policy import Policy
 from upswing.settings.run import NetworkSettings
 
-STAGES: tuple[Stage[PyTree], ...] = (
-    ClipRewards(),
-    ScaleRewards(),
-    ShrinkValues(),
-    UpdateNormaliser(),
-    NoveltyBonus(),
-    Focus(),
+STAGES = (
+    Stage("clip", clip_rewards, lambda algorithm: algorithm.clip_rewards),
+    Stage("rewards", scale_rewards, init=RewardStatistics.create),
+    Stage("shrink", shrink_values, lambda algorithm: algorithm.scale_rewards and algorithm.stored_samples > 0),
+    Stage("normaliser", update_normaliser),
+    Stage("novelty", add_novelty_bonus, lambda algorithm: algorithm.novelty_weight is not None, Novelty.create),
+    Stage("focus", with_focus, lambda algorithm: algorithm.focus),
 )
 """From the outermost to the one next to the algorithm's update."""
 

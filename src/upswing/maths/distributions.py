@@ -10,8 +10,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import betaln, digamma
-from jaxtyping import Array, Float, Int, ScalarLike
+from jax.scipy.special import betaln, digamma, log_ndtr
+from jaxtyping import Array, Float, Int, PRNGKeyArray, ScalarLike
 
 from upswing.core.stored import stored
 
@@ -182,3 +182,19 @@ class Joint(NamedTuple):
 
 def _total(terms: list[Array]) -> Array:
     return sum(terms[1:], terms[0])
+
+
+def correlated_normal(key: PRNGKeyArray, shape: tuple[int, ...], correlation: ScalarLike) -> Array:
+    """zₜ = ρ·zₜ₋₁ + √(1 − ρ²)·ξₜ along the first axis, so every zₜ is a standard normal."""
+    fresh = jax.random.normal(key, (shape[0] + 1, *shape[1:]), jnp.float32)
+
+    def step(previous: Array, new: Array) -> tuple[Array, Array]:
+        current = correlation * previous + jnp.sqrt(1 - jnp.square(correlation)) * new
+        return current, current
+
+    return jax.lax.scan(step, fresh[0], fresh[1:])[1]
+
+
+def normal_to_gumbel(z: Array) -> Array:
+    """The Gumbel value at the same quantile."""
+    return -jnp.log(jnp.maximum(-log_ndtr(z), 1e-30))

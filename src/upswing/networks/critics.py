@@ -39,43 +39,38 @@ class CriticDesign(NamedTuple):
     """Whether a critic that takes the action as input also forecasts the reward and the change in the features."""
 
 
-@stored("body", "output", conv_encoders="eyes")
-class ValueCritic(eqx.Module):
-    """V(s)."""
-
+class _Layers(eqx.Module):
     body: Body
     output: Dense
     conv_encoders: tuple[ConvEncoder, ...]
 
-    def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> None:
-        return None
-
     def hidden(self, states: States) -> Hidden:
         return self.output(self.body(states))
 
+
+@stored("body", "output", conv_encoders="eyes")
+class ValueCritic(_Layers):
+    """V(s)."""
+
+    def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> None:
+        return None
+
     def prediction(self, hidden: Hidden, action: Array) -> Values:
-        return self.state_value(hidden, None)
+        return hidden[:, 0]
 
     def state_value(self, hidden: Hidden, probes: None) -> Values:
         return hidden[:, 0]
 
 
 @stored("body", "output", conv_encoders="eyes")
-class ExactQCritic(eqx.Module):
+class ExactQCritic(_Layers):
     """Q(s, ·) for one Discrete action, so V̂ = Σ π_old(a|s)·Q(s, a) exactly.
 
     Q is a term common to all actions plus one of each action's own, so a rare action's value is not left behind.
     """
 
-    body: Body
-    output: Dense
-    conv_encoders: tuple[ConvEncoder, ...]
-
     def probes(self, policy: Policy, old: Joint, key: PRNGKeyArray) -> Float[Array, "n actions"]:
         return jnp.exp(old.parts[0].log_probs[:, 0])
-
-    def hidden(self, states: States) -> Hidden:
-        return self.output(self.body(states))
 
     def prediction(self, hidden: Hidden, action: Float[Array, "n actions"]) -> Values:
         return self.state_value(hidden, action)
@@ -88,12 +83,9 @@ class ExactQCritic(eqx.Module):
 
 
 @stored("body", "output", "forecaster", conv_encoders="eyes")
-class SampledQCritic(eqx.Module):
+class SampledQCritic(_Layers):
     """Q(s, a) for any action space, with V̂ the mean over N actions of the old policy, or for N = 0 Q at its mode."""
 
-    body: Body
-    output: Dense
-    conv_encoders: tuple[ConvEncoder, ...]
     samples: int = eqx.field(static=True)
     forecaster: Dense | None = None
 

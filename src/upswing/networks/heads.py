@@ -12,8 +12,7 @@ from jaxtyping import Array, PRNGKeyArray, ScalarLike
 
 from upswing.core.errors import EnvError, SettingError
 from upswing.core.spaces import Arrays, Layout, Leaf
-from upswing.maths.distributions import Beta, Categorical, Gaussian
-from upswing.maths.noise import correlated_normal, normal_to_gumbel
+from upswing.maths.distributions import Beta, Categorical, Gaussian, correlated_normal, normal_to_gumbel
 from upswing.networks.encoder import one_hot
 
 # Above the finite logit of an excluded option, which would otherwise win when raw inputs drive every output down.

@@ -11,7 +11,7 @@ from upswing.core.errors import SettingError, describe_exception
 from upswing.core.stored import stored
 from upswing.maths.kernels import tanh
 from upswing.networks.layers import Builder, Dense, UserModule
-from upswing.settings.code import load_code
+from upswing.settings.fields import load_code
 from upswing.settings.run import MEMORIES
 
 Hidden = Float[Array, "n width"]

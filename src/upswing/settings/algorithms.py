@@ -11,8 +11,7 @@ from typing import ClassVar, Literal, Self
 from upswing.core import references
 from upswing.core.errors import SettingError, nearest
 from upswing.core.types import Table
-from upswing.settings.code import load_code
-from upswing.settings.fields import Code, inherited, setting
+from upswing.settings.fields import Code, inherited, load_code, setting
 from upswing.settings.schedule import Schedule
 
 DEFAULT_ALGORITHM = "penalty-ppo"

@@ -6,9 +6,10 @@ import operator
 import os
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Literal, get_args, get_origin
 
+from upswing.core import references
 from upswing.core.errors import SettingError, nearest
 from upswing.core.types import Table
 from upswing.settings import literals
@@ -140,3 +141,13 @@ def _validator(kind: Any) -> Callable[[object], object]:
 
     config = pydantic.ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
     return pydantic.TypeAdapter(kind, config=config).validate_python
+
+
+def load_code(setting: str, value: Code, built_in: Collection[str]) -> Callable[..., Any] | None:
+    """The function or class that `value` stands for, or None if it is one of the `built_in` names."""
+    if not isinstance(value, str) or references.is_reference(value):
+        return references.load(value)
+    if value not in built_in:
+        choices = f"{', '.join(built_in)}, or file.py:Name"
+        raise SettingError(f"{setting} cannot be '{value}': it is one of {choices}. {nearest(value, built_in)}")
+    return None

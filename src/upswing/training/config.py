@@ -10,8 +10,7 @@ from upswing.core import references
 from upswing.core.errors import SettingError, nearest
 from upswing.core.types import EnvLike, PathLike, Table
 from upswing.settings.algorithms import DEFAULT_ALGORITHM, built_in_behind
-from upswing.settings.code import load_code
-from upswing.settings.fields import Code, Group, parse_group, settings_of
+from upswing.settings.fields import Code, Group, load_code, parse_group, settings_of
 from upswing.settings.presets import preset_for
 from upswing.settings.run import (
     ENV_SETTINGS,

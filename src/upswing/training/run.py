@@ -13,7 +13,6 @@ from upswing.collect.evaluate import Evaluation
 from upswing.core.errors import UpswingError
 from upswing.core.spaces import MASK, MASK_KEY, STATE, Arrays, Layout
 from upswing.core.types import Table
-from upswing.learning.stages.rewards import ScaleRewards
 from upswing.learning.state import LearnerState
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
@@ -90,4 +89,4 @@ def _value(learner: LearnerState, observation: Arrays) -> jax.Array:
     # A sampled V̂ is noisy, so it is averaged over copies of the state.
     inputs = agent.inputs(jax.tree.map(lambda array: array.repeat(256, axis=0), observation))
     values = agent.state_value(inputs, agent.probes(agent.distribution(inputs), jax.random.key(0)))
-    return values.mean() * learner.stages[ScaleRewards.name].scaler.scale
+    return values.mean() * learner.stages["rewards"].scaler.scale

@@ -10,7 +10,7 @@ import numpy as np
 
 from upswing.core.errors import SettingError
 from upswing.core.spaces import Layout
-from upswing.learning.stages.rewards import RewardStatistics, ScaleRewards
+from upswing.learning.stages.rewards import RewardStatistics
 from upswing.learning.state import LearnerState
 from upswing.maths.reward_limit import RewardLimit
 from upswing.networks.policy import Policy
@@ -40,7 +40,7 @@ def warm_start(first: LearnerState, source: str, initial_std: float | None) -> L
     def read(template: Tree, name: str) -> Tree:
         return fill_migrated(template, header, tensors, f"{learner}.{name}")
 
-    agent, rewards = first.agent, first.stages[ScaleRewards.name]
+    agent, rewards = first.agent, first.stages["rewards"]
     with contextlib.suppress(ValueError):
         agent = dataclasses.replace(agent, auxiliary_modules=read(agent.auxiliary_modules, "agent.auxiliary"))
     try:
@@ -50,7 +50,7 @@ def warm_start(first: LearnerState, source: str, initial_std: float | None) -> L
         logging.getLogger("upswing").warning("warm_start has another kind of critic, so this run's starts afresh.")
         return first._replace(agent=agent)
     limit = RewardLimit.around(float(moments.variance[0]) ** 0.5)
-    stages = first.stages | {ScaleRewards.name: RewardStatistics(limit, rewards.scaler._replace(moments=moments))}
+    stages = first.stages | {"rewards": RewardStatistics(limit, rewards.scaler._replace(moments=moments))}
     return first._replace(agent=dataclasses.replace(agent, critic=critic, privileged=privileged), stages=stages)
 
 

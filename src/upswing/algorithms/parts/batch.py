@@ -1,12 +1,11 @@
 """The batch: a rollout flattened into training samples, with their returns and advantages."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Scalar
 
-from upswing.algorithms.parts.advantage import compute_advantage
 from upswing.core.rollout import Rollout
 from upswing.maths.distributions import Joint, RawAction
 from upswing.maths.returns import lambda_returns, monte_carlo_returns
@@ -130,3 +129,27 @@ def _sequences(agent: Agent, rollout: Rollout) -> Sequences | None:
     length = min(agent.memory_span, steps)
     follows = jnp.roll(rollout.valid & ~rollout.done, 1, axis=0) & (jnp.arange(steps) % length > 0)[:, None]
     return Sequences(to_rows(agent, follows), length)
+
+
+class Samples(Protocol):
+    """The state-action pairs that a surrogate is averaged over: a `Batch`, or replay's `ActionSamples`."""
+
+    @property
+    def inputs(self) -> Inputs: ...
+    @property
+    def old(self) -> Joint: ...
+    @property
+    def weight(self) -> Array: ...
+    def mean(self, values: Array) -> Scalar: ...
+    def standardise(self, values: Array) -> Array: ...
+    def ratio(self, new: Joint) -> Array: ...
+
+
+def compute_advantage(algorithm: AlgorithmSettings, samples: Samples, action_value: Array, baseline: Array) -> Array:
+    """A = Q − V, standardised over the samples if `normalise_advantages` is on.
+
+    `action_value` estimates Q(s, a), by a return or by a critic, and `baseline` estimates V(s). Every algorithm forms
+    its advantage here, so whatever changes it reaches them all.
+    """
+    advantage = action_value - baseline
+    return samples.standardise(advantage) if algorithm.normalise_advantages else advantage

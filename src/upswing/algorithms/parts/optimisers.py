@@ -1,20 +1,41 @@
-"""The optimisers behind the setting `optimiser`: our Adam on a flat vector, and any of Optax's."""
+"""Optimising an agent's parameters as one flat vector, with our Adam or with any of Optax's optimisers."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree, Scalar, ScalarLike
 
-from upswing.algorithms.parts.parameters import Parameters
+from upswing.algorithms.parts.batch import Batch
+from upswing.algorithms.parts.terms import Term
 from upswing.core import references
 from upswing.maths.adam import AdamState, Vector, adam_step, clip_norm
+from upswing.networks.agent import PARTS, Agent
 from upswing.settings.algorithms import AlgorithmSettings
 
-if TYPE_CHECKING:
-    import optax
+
+class Parameters:
+    """The float arrays of the named parts of an agent, which are among `PARTS`.
+
+    A checkpoint holds Adam's moments in the order of `vector`, which is the order of the networks' fields.
+    """
+
+    def __init__(self, agent: Agent, names: Sequence[str] = PARTS) -> None:
+        self._agent, self.names = agent, tuple(names)
+        self.trees, self._frozen = eqx.partition(agent.parts(names), eqx.is_inexact_array)
+        self.vector, self.unflatten = ravel_pytree(self.trees)
+
+    def agent_with(self, vector: Vector) -> Agent:
+        return self._agent.with_parts(self.names, eqx.combine(self.unflatten(vector), self._frozen))
+
+    def value_and_gradient(self, term: Term, agent: Agent, batch: Batch) -> tuple[Scalar, Vector]:
+        """A loss term at `agent`, and its gradient with respect to these parameters."""
+        differentiated = eqx.filter_value_and_grad(lambda parts: term(agent.with_parts(self.names, parts), batch))
+        value, gradient = differentiated(agent.parts(self.names))
+        return value, ravel_pytree(gradient)[0]
 
 
 class Step(NamedTuple):
@@ -63,7 +84,7 @@ class Optax(NamedTuple):
 
     settings: AlgorithmSettings
     parameters: Parameters
-    make: Callable[[ScalarLike], "optax.GradientTransformation"]
+    make: Callable[[ScalarLike], PyTree]
 
     def init(self) -> dict[str, PyTree]:
         parts = zip(self.parameters.names, self.parameters.trees, strict=True)

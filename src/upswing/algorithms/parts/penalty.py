@@ -8,7 +8,7 @@ from jaxtyping import Array, PRNGKeyArray, Scalar
 
 from upswing.algorithms.algorithm import Metrics
 from upswing.algorithms.parts.batch import Batch
-from upswing.algorithms.parts.parameters import Parameters
+from upswing.algorithms.parts.optimisers import Parameters
 from upswing.algorithms.parts.phase import Phase, minibatches
 from upswing.algorithms.parts.proximal import adapt_kl_weight, proximal_phases
 from upswing.algorithms.parts.terms import Loss, Term, critic_loss

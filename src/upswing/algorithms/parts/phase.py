@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree, Scalar, ScalarLike
 
 from upswing.algorithms.parts.batch import Batch
-from upswing.algorithms.parts.optimisers import Step, create_optimiser
-from upswing.algorithms.parts.parameters import Parameters
+from upswing.algorithms.parts.optimisers import Parameters, Step, create_optimiser
 from upswing.algorithms.parts.terms import Loss
 from upswing.maths.adam import Vector
 from upswing.maths.shuffle import shuffled_grid

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Scalar
 
 from upswing.algorithms.algorithm import Metrics
-from upswing.algorithms.parts.advantage import Samples
+from upswing.algorithms.parts.batch import Samples
 from upswing.algorithms.parts.phase import Phase, RateFactors
 from upswing.algorithms.parts.terms import Loss, Term, mean_kl
 from upswing.maths.surrogates import band_factor, clipped_surrogate, kl_penalised_surrogate, plain_surrogate
 from upswing.networks.agent import Agent
 from upswing.settings.algorithms import SURROGATE_ARGUMENTS, ProximalSettings
-from upswing.settings.code import load_code
+from upswing.settings.fields import load_code
 
 _SURROGATES: dict[str, Callable[..., Array]] = {
     "clip": clipped_surrogate,

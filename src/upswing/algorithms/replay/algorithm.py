@@ -9,8 +9,7 @@ from jaxtyping import PRNGKeyArray, PyTree, Scalar
 
 from upswing.algorithms.algorithm import Metrics
 from upswing.algorithms.first_order import FirstOrder, FirstOrderState
-from upswing.algorithms.parts.advantage import compute_advantage
-from upswing.algorithms.parts.batch import Batch, make_batch
+from upswing.algorithms.parts.batch import Batch, compute_advantage, make_batch
 from upswing.algorithms.parts.penalty import PenalisedObjective
 from upswing.algorithms.parts.phase import Phase
 from upswing.algorithms.parts.proximal import surrogate_loss
@@ -87,7 +86,7 @@ class PenaltyPPOReplay(ReplaySettings, FirstOrder):
         warmed_up = buffer.has_seen(self.idle_steps)
         critic_rate = self.learning_rate if self.critic_learning_rate is None else self.critic_learning_rate
         now = self.with_floats({"learning_rate": warmed_up * self.learning_rate, "critic_learning_rate": critic_rate})
-        agent, descent, metrics = now.fit(agent, state.descent, replayed, fresh, *keys)
+        agent, descent, metrics = now.fit(agent, state.descent, replayed, fresh, keys)
         # No rule adapts during the warm-up, when it would mistake the still actor for one that is held back too hard.
         adapted = jax.tree.map(lambda new, old: jnp.where(warmed_up, new, old), descent.adapted, state.descent.adapted)
         return agent, ReplayState(descent._replace(adapted=adapted), buffer), metrics

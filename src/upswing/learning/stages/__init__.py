@@ -1,1 +1,42 @@
-"""The stages around an algorithm's update."""
+"""Stages: the steps of processing that are wrapped around an algorithm's update. `STAGES` in state.py orders them."""
+
+import abc
+from collections.abc import Callable
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+from jaxtyping import PRNGKeyArray, PyTree, ScalarLike
+
+from upswing.algorithms.algorithm import Algorithm, Metrics
+from upswing.core.rollout import Rollout
+from upswing.learning.outliers import WorstValues
+from upswing.networks.agent import Agent
+from upswing.networks.layers import Builder
+
+
+class Context(NamedTuple):
+    """What passes through the stages, on the way in to the algorithm's update and on the way back."""
+
+    algorithm: Algorithm
+    agent: Agent
+    rollout: Rollout
+    key: PRNGKeyArray
+    metrics: Metrics
+    worst_values: tuple[WorstValues, ...] = ()
+    """The reward's and then the observations', from which the user is warned of outliers."""
+    reward_unit: ScalarLike = 1.0
+    """The scale by which this update's rewards were divided, as a fraction of the running scale."""
+    scale_change: ScalarLike = 1.0
+    """The running reward scale before this rollout over that after it, and at most 1."""
+
+
+Proceed = Callable[[Context], Context]
+"""Runs the later stages, and then the algorithm's update."""
+
+
+class Stage(NamedTuple):
+    name: str
+    """The name of its state in a checkpoint."""
+    run: Callable[[PyTree, Context, Proceed], tuple[PyTree, Context]]
+    """Takes its state, may change the context, calls `proceed` once, and gives its next state and what came back."""
+    applies: Callable[[Algorithm], bool] = lambda algorithm: True
+    init: Callable[[Agent, int, Builder], PyTree] = lambda agent, lanes, builder: None

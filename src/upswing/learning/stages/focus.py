@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, ScalarLike
 
 from upswing.algorithms.algorithm import Algorithm
 from upswing.core.spaces import Arrays
-from upswing.learning.stages.stage import Context, Proceed, Stage
+from upswing.learning.stages import Context, Proceed
 from upswing.maths.statistics import Moments
 from upswing.networks.agent import Agent
 from upswing.networks.encoder import side_by_side
@@ -22,16 +22,11 @@ from upswing.networks.rewrite import can_rewrite_inputs, rewrite_inputs, scale_v
 _FINEST_FEATURE, _FINEST_REWARD = 1 / 10, 1 / 30
 
 
-class Focus(Stage[None]):
-    name = "focus"
-
-    def applies(self, algorithm: Algorithm) -> bool:
-        return algorithm.focus
-
-    def run(self, state: None, context: Context, proceed: Proceed) -> tuple[None, Context]:
-        focused = focus(context.agent, context.rollout.observation, context.rollout.valid_rows)
-        context = proceed(context._replace(agent=scale_values(focused, 1 / context.reward_unit)))
-        return None, context._replace(agent=scale_values(unfocus(context.agent), context.reward_unit))
+def with_focus(state: None, context: Context, proceed: Proceed) -> tuple[None, Context]:
+    """Runs the update on the focused agent, and changes the result back to the running units."""
+    focused = focus(context.agent, context.rollout.observation, context.rollout.valid_rows)
+    context = proceed(context._replace(agent=scale_values(focused, 1 / context.reward_unit)))
+    return None, context._replace(agent=scale_values(unfocus(context.agent), context.reward_unit))
 
 
 def reward_unit(algorithm: Algorithm, local_scale: ScalarLike, running_scale: ScalarLike) -> Array:

@@ -9,33 +9,29 @@ from jaxtyping import Array, Float
 
 from upswing.core.spaces import Arrays
 from upswing.learning.outliers import worst_readings
-from upswing.learning.stages.stage import Context, Proceed, Stage
+from upswing.learning.stages import Context, Proceed
 from upswing.networks.agent import Agent
 from upswing.networks.encoder import Encoder
 from upswing.networks.rewrite import can_rewrite_inputs, rewrite_inputs
 
 
-class UpdateNormaliser(Stage[None]):
+def update_normaliser(state: None, context: Context, proceed: Proceed) -> tuple[None, Context]:
     """The new statistics take effect only after the update, so that the first minibatch's probability ratio is 1."""
-
-    name = "normaliser"
-
-    def run(self, state: None, context: Context, proceed: Proceed) -> tuple[None, Context]:
-        agent, rollout = context.agent, context.rollout
-        worst = (*context.worst_values, *worst_readings(agent, rollout))
-        observed = [encoder.observe(rollout.observation, rollout.valid) for encoder in agent.encoders]
-        # The first rollout is the exception. A policy whose output layer is still zero acts the same under any
-        # statistics, so they can be fitted at once.
-        is_untrained = ~jnp.any(agent.policy.actor.output.weight)
-        during = [
-            jax.tree.map(functools.partial(jnp.where, is_untrained & (old.moments.seen == 0)), new, old)
-            for old, new in zip(agent.encoders, observed, strict=True)
-        ]
-        context = proceed(context._replace(agent=agent.with_encoders(*during), worst_values=worst))
-        agent = zero_new_inputs(context.agent, observed[0])
-        if context.algorithm.focus:
-            agent = keep_mean_output(agent, observed[0], rollout.observation, rollout.valid_rows)
-        return None, context._replace(agent=agent.with_encoders(*observed))
+    agent, rollout = context.agent, context.rollout
+    worst = (*context.worst_values, *worst_readings(agent, rollout))
+    observed = [encoder.observe(rollout.observation, rollout.valid) for encoder in agent.encoders]
+    # The first rollout is the exception. A policy whose output layer is still zero acts the same under any
+    # statistics, so they can be fitted at once.
+    is_untrained = ~jnp.any(agent.policy.actor.output.weight)
+    during = [
+        jax.tree.map(functools.partial(jnp.where, is_untrained & (old.moments.seen == 0)), new, old)
+        for old, new in zip(agent.encoders, observed, strict=True)
+    ]
+    context = proceed(context._replace(agent=agent.with_encoders(*during), worst_values=worst))
+    agent = zero_new_inputs(context.agent, observed[0])
+    if context.algorithm.focus:
+        agent = keep_mean_output(agent, observed[0], rollout.observation, rollout.valid_rows)
+    return None, context._replace(agent=agent.with_encoders(*observed))
 
 
 def keep_mean_output(agent: Agent, moved: Encoder, observation: Arrays, valid: Float[Array, " n"]) -> Agent:

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar, ScalarLike
 
-from upswing.algorithms.algorithm import Algorithm
 from upswing.core.rollout import Rollout
 from upswing.core.stored import stored
-from upswing.learning.stages.stage import Context, Proceed, Stage
+from upswing.learning.stages import Context, Proceed
 from upswing.maths.adam import AdamState, adam_step
 from upswing.maths.returns import RewardScaler
 from upswing.maths.statistics import mean_weights, weighted_mean
@@ -33,8 +32,8 @@ class Novelty(NamedTuple):
     scaler: RewardScaler
 
     @classmethod
-    def create(cls, encoder: Encoder, lanes: int, builder: Builder) -> "Novelty":
-        size = encoder.size + sum(image.size for image in encoder.image_leaves)
+    def create(cls, agent: Agent, lanes: int, builder: Builder) -> "Novelty":
+        size = agent.policy.feature_size + sum(image.size for image in agent.policy.encoder.image_leaves)
         target, predictor = (
             (builder.normalised_mlp(size, [_WIDTH, _WIDTH]), builder.dense(_WIDTH, _CODE, 1)) for _ in range(2)
         )
@@ -70,23 +69,13 @@ class Novelty(NamedTuple):
         return Novelty(self.target, rebuild(vector), optimiser, scaler), bonus / scale, mean
 
 
-class NoveltyBonus(Stage[Novelty]):
+def add_novelty_bonus(state: Novelty, context: Context, proceed: Proceed) -> tuple[Novelty, Context]:
     """Adds `novelty_weight` times the bonus to the scaled rewards."""
-
-    name = "novelty"
-
-    def applies(self, algorithm: Algorithm) -> bool:
-        return algorithm.novelty_weight is not None
-
-    def init(self, agent: Agent, lanes: int, builder: Builder) -> Novelty:
-        return Novelty.create(agent.policy.encoder, lanes, builder)
-
-    def run(self, state: Novelty, context: Context, proceed: Proceed) -> tuple[Novelty, Context]:
-        algorithm, rollout, key = context.algorithm, context.rollout, jax.random.fold_in(context.key, 2**30)
-        assert algorithm.novelty_weight is not None
-        state, bonus, error = state.reward(context.agent.policy.encoder, rollout, algorithm.gamma, key)
-        rollout = rollout._replace(reward=rollout.reward + algorithm.novelty_weight * bonus, bonus=bonus)
-        return state, proceed(context._replace(rollout=rollout, metrics=context.metrics | {"novelty": error}))
+    algorithm, rollout, key = context.algorithm, context.rollout, jax.random.fold_in(context.key, 2**30)
+    assert algorithm.novelty_weight is not None
+    state, bonus, error = state.reward(context.agent.policy.encoder, rollout, algorithm.gamma, key)
+    rollout = rollout._replace(reward=rollout.reward + algorithm.novelty_weight * bonus, bonus=bonus)
+    return state, proceed(context._replace(rollout=rollout, metrics=context.metrics | {"novelty": error}))
 
 
 def _apply(network: Network, states: Array) -> Array:
