@@ -8,6 +8,8 @@ import numpy as np
 from gymnasium import spaces
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from upswing.core.stored import stored
+
 # Metres, seconds and radians. The room is a square around the origin.
 HALF_ROOM, BODY, GOAL, SENSOR_RANGE = 5.0, 0.15, 0.4, 3.0
 GRAVITY, DRAG, TORQUE, SPIN_DRAG, STEP, MOST_STEPS = 9.81, 0.5, 30.0, 4.0, 0.05, 300
@@ -15,6 +17,7 @@ _RAYS = np.stack([f(np.linspace(0, 2 * np.pi, 16, endpoint=False)) for f in (np.
 _PIXELS = 320
 
 
+@stored("position", "velocity", "tilt", "spin", "goal", "centres", "radii", "time")
 class Flight(NamedTuple):
     position: Float[Array, " 2"]
     velocity: Float[Array, " 2"]

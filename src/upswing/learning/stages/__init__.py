@@ -1,8 +1,7 @@
 """Stages: the steps of processing that are wrapped around an algorithm's update. `STAGES` in state.py orders them."""
 
-import abc
 from collections.abc import Callable
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from jaxtyping import PRNGKeyArray, PyTree, ScalarLike
 
