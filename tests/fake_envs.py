@@ -199,9 +199,8 @@ def source_of(env, **settings):
 
 def placement_of(source, **options):
     from upswing.envs.host.placement import Placement
-    from upswing.envs.host.restarts import Restarts
 
-    return Placement(source, Restarts.of(source.settings, source.can_be_copied), **options)
+    return Placement(source, source.new_restarts(), **options)
 
 
 def make_copies(source, num_envs):
@@ -212,7 +211,7 @@ def collector_for(source, policies, num_envs, steps):
     from upswing.collect.backend import open_backend
     from upswing.core.clock import Clock
 
-    return open_backend(source, placement_of(source).restarts, Clock()).collector(policies, num_envs, steps)
+    return open_backend(source, source.new_restarts(), Clock()).collector(policies, num_envs, steps)
 
 
 def policy_for(observation_space, action_space, keys=(), **settings):

@@ -25,8 +25,8 @@ class CollectorState(NamedTuple):
 class Collected(NamedTuple):
     state: CollectorState
     rollouts: dict[str, Rollout]
-    info: dict[str, float]
-    """The means of the numeric `info` fields, as columns of the metrics."""
+    info: dict[str, PyTree]
+    """The mean of each numeric `info` field, by its column in the metrics. Inside a program, each step's value."""
     warnings: tuple[str, ...] = ()
 
 

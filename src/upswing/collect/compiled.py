@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +9,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
 from upswing.collect.collector import Collected, CollectorState, Policies, at_step
-from upswing.collect.evaluate import EVALUATION_ENVS, Evaluator
-from upswing.collect.runner import Episode, in_episode
+from upswing.collect.evaluate import EVALUATION_ENVS, Evaluator, EvaluatorOptions, PlayRound
+from upswing.collect.runner import Episode, in_episode, padded
 from upswing.core.clock import Clock
 from upswing.core.programs import as_key
 from upswing.core.rollout import Rollout
 from upswing.core.spaces import MASK, Arrays
-from upswing.envs.adapters.base import OpenEnv
 from upswing.envs.compiled.env import CompiledEnv, EnvState, Outcome
 from upswing.envs.compiled.tracing import EnvProgram, TracedEnv
 from upswing.envs.contract import Fault, find_fault
@@ -28,14 +26,6 @@ from upswing.networks.policy import Policy
 from upswing.networks.team import Team
 
 
-class Scanned(NamedTuple):
-    """What `scan_envs` gives: a `Collected` whose values have not been checked, nor its `info` averaged."""
-
-    state: CollectorState
-    rollouts: dict[str, Rollout]
-    info: dict[str, Array]
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _reset_envs(env: CompiledEnv, num_envs: int, history: History, key: ArrayLike) -> EnvState:
     state = jax.vmap(env.reset)(jax.random.split(as_key(key), num_envs))
@@ -45,8 +35,8 @@ def _reset_envs(env: CompiledEnv, num_envs: int, history: History, key: ArrayLik
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def scan_envs(
     env: CompiledEnv, steps: int, policies: Policies, start: CollectorState, key: ArrayLike, correlation: Array | None
-) -> Scanned:
-    """Take `steps` steps in every copy of the env, and reset each copy when its episode ends."""
+) -> Collected:
+    """Take `steps` steps in every copy of the env, resetting each when its episode ends. The result needs `inspect`."""
     policy, history = policies[ALL], policies[ALL].history
     noise_key, step_key, reset_key = jax.random.split(as_key(key), 3)
 
@@ -74,16 +64,16 @@ def scan_envs(
     state, (view, action, distribution, outcome, final) = jax.lax.scan(advance, start.arrays[ALL], drawn)
     reward, terminated, truncated, info = outcome
     rollout = Rollout(view, action, distribution, reward, terminated, truncated, final, jnp.ones(shape, bool))
-    return Scanned(CollectorState({ALL: state}), {ALL: rollout}, info)
+    return Collected(CollectorState({ALL: state}), {ALL: rollout}, info)
 
 
 class CompiledCollector:
     """The `Collector` for a JAX env."""
 
-    def __init__(self, env: TracedEnv, policies: Policies, num_envs: int, steps: int, clock: Clock) -> None:
-        self._env, self._clock = env, clock
-        self._reset = EnvProgram(_reset_envs, clock, env, num_envs, policies[ALL].history)
-        self.scan = EnvProgram(scan_envs, clock, env, steps)
+    def __init__(self, traced: TracedEnv, clock: Clock, policies: Policies, num_envs: int, steps: int) -> None:
+        self._env, self._clock = traced.env, clock
+        self._reset = EnvProgram(_reset_envs, clock, traced, num_envs, policies[ALL].history)
+        self.scan = EnvProgram(scan_envs, clock, traced, steps)
 
     def start(self, key: np.ndarray) -> CollectorState:
         return CollectorState({ALL: self._reset(key)})
@@ -98,7 +88,7 @@ class CompiledCollector:
         with self._clock.measure("env"):
             return self.inspect(self.scan(policies, state, key, correlation), step)
 
-    def inspect(self, scanned: Scanned, step: int) -> Collected:
+    def inspect(self, scanned: Collected, step: int) -> Collected:
         """Check the values that a scan gave, since compiled code cannot raise, and average its `info`."""
         rollout, spec = scanned.rollouts[ALL], self._env.spec
         reward = np.asarray(rollout.reward)
@@ -155,23 +145,20 @@ def _play_episodes(env: CompiledEnv, sample: bool, policy: Policy, seeds: Array,
 class CompiledEvaluator(Evaluator):
     """The `Evaluator` for a JAX env."""
 
-    def __init__(self, env: OpenEnv, traced: TracedEnv, max_steps: int | None, clock: Clock) -> None:
-        super().__init__(env, max_steps, clock)
+    def __init__(self, traced: TracedEnv, clock: Clock, options: EvaluatorOptions) -> None:
+        super().__init__(traced.env, clock, options)
         self._programs = [EnvProgram(_play_episodes, clock, traced, sample) for sample in (False, True)]
 
-    def _prepare(self, episodes: int) -> int:
-        return EVALUATION_ENVS
+    def _prepare(self, policy: Policy | Team, sample: bool, episodes: int) -> tuple[int, PlayRound]:
+        def play_round(seeds: list[int], cap: int) -> list[Episode]:
+            every = np.array(padded(seeds, EVALUATION_ENVS), np.uint32)
+            last, outcome, totals = jax.device_get(self._programs[sample](policy, every, np.int32(cap)))
+            lengths, unfinished = last.elapsed, ~(outcome.terminated | outcome.truncated)
+            if fault := find_fault(self._env.spec.observation, outcome.reward, last.observation):
+                raise Fault(fault[1]).at(self._env.name, in_episode(lengths[fault[0]]))
+            for length in lengths[unfinished & (lengths < cap)]:
+                raise Fault(NO_LEGAL_ACTION).at(self._env.name, in_episode(length))
+            columns = (column[: len(seeds)].tolist() for column in (totals, lengths, unfinished, outcome.terminated))
+            return [Episode._make((*row, {})) for row in zip(*columns, strict=True)]
 
-    def _play_round(
-        self, policy: Policy | Team, sample: bool, seeds: list[int], wanted: int, cap: int
-    ) -> list[Episode]:
-        last, outcome, totals = jax.device_get(
-            self._programs[sample](policy, np.array(seeds, np.uint32), np.int32(cap))
-        )
-        lengths, unfinished = last.elapsed, ~(outcome.terminated | outcome.truncated)
-        if fault := find_fault(self._env.spec.observation, outcome.reward, last.observation):
-            raise Fault(fault[1]).at(self._env.name, in_episode(lengths[fault[0]]))
-        for length in lengths[unfinished & (lengths < cap)]:
-            raise Fault(NO_LEGAL_ACTION).at(self._env.name, in_episode(length))
-        columns = (column.tolist() for column in (totals, lengths, unfinished, outcome.terminated))
-        return [Episode._make((*row, {})) for row in zip(*columns, strict=True)]
+        return EVALUATION_ENVS, play_round

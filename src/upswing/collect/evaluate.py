@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from upswing.envs.host.global_streams import seeded_streams
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
 
+PlayRound = Callable[[list[int], int], list[Episode]]
+"""Plays an episode for each seed, side by side, for up to a number of steps."""
 EVALUATION_ENVS = 10
 # With no limit given, an episode that outlasts the long cap counts as endless. All are then cut at the short one.
 _SHORT_CAP, _LONG_CAP = 10_000, 200_000
@@ -62,23 +65,24 @@ class Evaluation:
         return f"{self.mean_return:.6g}{error} over {len(self.returns)} episodes{ended}{cut}{lost}{agents}"
 
 
-class Evaluator(abc.ABC):
-    """Plays episodes in rounds, and decides where to cut those that do not end. A backend's subclass plays a round."""
+class EvaluatorOptions(NamedTuple):
+    max_steps: int | None
+    """Where to cut the episodes of an env that has no time limit."""
+    max_envs: int | None
+    opponent: Policy | None
 
-    def __init__(self, env: OpenEnv, max_steps: int | None, clock: Clock) -> None:
-        self._env, self._clock, self._cap = env, clock, env.time_limit or max_steps
+
+class Evaluator(abc.ABC):
+    """Plays episodes in rounds, and decides where to cut those that do not end. Each backend has a subclass."""
+
+    def __init__(self, env: OpenEnv, clock: Clock, options: EvaluatorOptions) -> None:
+        self._env, self._clock, self._options, self._cap = env, clock, options, env.time_limit or options.max_steps
         self._found_caps: dict[int, int] = {}
         self._warned = False
 
     @abc.abstractmethod
-    def _prepare(self, episodes: int) -> int:
-        """Get envs ready for this many episodes, and say how many play in one round."""
-
-    @abc.abstractmethod
-    def _play_round(
-        self, policy: Policy | Team, sample: bool, seeds: list[int], wanted: int, cap: int
-    ) -> list[Episode]:
-        """Play an episode for each seed, for up to `cap` steps. Only the first `wanted` of them matter."""
+    def _prepare(self, policy: Policy | Team, sample: bool, episodes: int) -> tuple[int, PlayRound]:
+        """Get envs ready. Gives the most episodes that one round can play, and the function that plays it."""
 
     def close(self) -> None:  # noqa: B027
         """Close the copies that it made. A later evaluation makes new ones."""
@@ -87,13 +91,11 @@ class Evaluator(abc.ABC):
         """Play the episodes that `key` seeds, with the deterministic policy, or the stochastic one with `sample`."""
         seeds = self._env.groups.seeds(key, episodes)
         # An env may seed or draw from the global streams, which training's envs must find as they left them.
-        with (
-            self._clock.measure("evaluating"),
-            locating_faults(self._env.name, "in an evaluation"),
-            seeded_streams(seeds[0]),
-        ):
-            play = functools.partial(self._play, policy, sample, self._prepare(episodes))
-            result = Evaluation.of(list(play(seeds, self._cap)) if self._cap else self._play_unlimited(play, seeds))
+        with self._clock.measure("evaluating"), seeded_streams(seeds[0]):
+            with locating_faults(self._env.name, "in an evaluation"):
+                play = functools.partial(_in_rounds, *self._prepare(policy, sample, episodes))
+                played = list(play(seeds, self._cap)) if self._cap else self._play_unlimited(play, seeds)
+            result = Evaluation.of(played)
         if result.capped and not self._warned:
             self._warned = True
             further = "" if self._cap else f", since not all of them end within {_LONG_CAP:,}"
@@ -123,14 +125,10 @@ class Evaluator(abc.ABC):
             self._found_caps[seeds[0]] = _SHORT_CAP
         return [*played, *short]
 
-    def _play(
-        self, policy: Policy | Team, sample: bool, num_envs: int, seeds: list[int], cap: int
-    ) -> Iterator[Episode]:
-        """An episode for each seed, in rounds of `num_envs`."""
-        for first in range(0, len(seeds), num_envs):
-            wanted = seeds[first : first + num_envs]
-            padded = wanted + wanted[-1:] * (num_envs - len(wanted))
-            yield from self._play_round(policy, sample, padded, len(wanted), cap)[: len(wanted)]
+
+def _in_rounds(num_envs: int, play_round: PlayRound, seeds: list[int], cap: int) -> Iterator[Episode]:
+    for first in range(0, len(seeds), num_envs):
+        yield from play_round(seeds[first : first + num_envs], cap)
 
 
 def _until_first_cut(episodes: Iterator[Episode]) -> Iterator[Episode]:

@@ -2,22 +2,20 @@
 
 import dataclasses
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from upswing.collect.collector import Collected, CollectorState, Policies, at_step
-from upswing.collect.evaluate import EVALUATION_ENVS, Evaluation, Evaluator
-from upswing.collect.players import PlayerFactory
-from upswing.collect.recorder import RolloutRecorder
+from upswing.collect.evaluate import EVALUATION_ENVS, Evaluation, Evaluator, EvaluatorOptions, PlayRound
+from upswing.collect.players import Player, PlayerFactory
 from upswing.collect.runner import Episode, EpisodeRunner
 from upswing.core.clock import Clock
 from upswing.core.seeding import env_seeds
-from upswing.envs.contract import Fault, Pool, locating_faults
+from upswing.envs.contract import Fault, locating_faults
 from upswing.envs.groups import OPPONENT, with_parities
-from upswing.envs.host.lendable_pool import LendablePool
 from upswing.envs.host.placement import Placement
-from upswing.envs.host.restarts import AT_THE_START, Restarts
+from upswing.envs.host.restarts import AT_THE_START
 from upswing.envs.host.split_pool import SplitPool
 from upswing.envs.info import InfoColumns
 from upswing.networks.policy import Policy
@@ -25,26 +23,14 @@ from upswing.networks.team import Team
 
 
 class HostCollector:
-    """The `Collector` for host envs. It steps `copies`, through `lender` if evaluation borrows them."""
+    """The `Collector` for host envs."""
 
-    def __init__(
-        self,
-        copies: SplitPool,
-        lender: LendablePool | None,
-        policies: Policies,
-        steps: int,
-        restarts: Restarts,
-        clock: Clock,
-    ) -> None:
-        self._copies, self._steps, self._restarts, self._clock = copies, steps, restarts, clock
-        self._name, self._groups = copies.name, copies.groups
-        self._pool: Pool = lender or copies
+    def __init__(self, placement: Placement, clock: Clock, policies: Policies, num_envs: int, steps: int) -> None:
+        self._name, self._groups, self._restarts = placement.env.name, placement.env.groups, placement.restarts
+        self._copies, self._steps, self._clock = placement.open_pool(num_envs), steps, clock
+        self._pool = placement.for_training(self._copies)
         self._histories = {name: policy.history for name, policy in policies.items()}
-        self._recorders = {
-            name: RolloutRecorder(policies[name], copies.num_envs * len(group.agents), steps, clock)
-            for name, group in self._groups.learners.items()
-        }
-        self._players, self._columns = PlayerFactory(self._groups, True, clock), InfoColumns()
+        self._players, self._columns = PlayerFactory(self._groups, clock), InfoColumns()
 
     def start(self, key: np.ndarray) -> CollectorState:
         with locating_faults(self._name, AT_THE_START):
@@ -63,31 +49,17 @@ class HostCollector:
         self, policies: Policies, state: CollectorState, key: np.ndarray, step: int, correlation: float | None = None
     ) -> Collected:
         self._copies.when = f"in the rollout after step {step:,}"
-        recorders, opponent, env_seconds = self._recorders, None, 0.0
         with self._clock.measure("acting"):
+            recorders = {}
             for name, own_key in self._groups.learner_keys(key).items():
-                recorders[name].begin(policies[name], state.arrays[name], own_key, correlation)
-            if self._groups.two_sided:
-                opponent = self._players.player(OPPONENT, policies.get(OPPONENT))
-                opponent.view = state.arrays[OPPONENT]
-            for index in range(self._steps):
-                actions = {name: recorder.act() for name, recorder in recorders.items()}
-                if opponent:
-                    actions[OPPONENT] = opponent.act(np.array([key[0], index], np.uint32))
-                started = time.perf_counter()
-                try:
-                    transitions = self._pool.step(actions).groups
-                except Fault as fault:
-                    when = at_step(step, index, fault.copy or 0, self._pool.num_envs)
-                    raise fault.at(self._name, when) from fault.__cause__
-                env_seconds += time.perf_counter() - started
-                for name, recorder in recorders.items():
-                    recorder.record(transitions[name])
-                if opponent:
-                    opponent.observe(transitions[OPPONENT])
-            self._clock.add("env", env_seconds)
+                shape = self._steps, self._pool.num_envs * len(self._groups.by_name[name].agents)
+                recorders[name] = self._players.recorder(name, policies[name], shape, own_key, correlation)
+            players = recorders | self._players.opponents(policies.get(OPPONENT))
+            for name, player in players.items():
+                player.view = state.arrays[name]
+            self._play(players, int(key[0]), step)
             rollouts = {name: recorder.rollout() for name, recorder in recorders.items()}
-        views = {name: x.view for name, x in recorders.items()} | ({OPPONENT: opponent.view} if opponent else {})
+        views = {name: player.view for name, player in players.items()}
         with locating_faults(self._name, f"after step {step + self._groups.count_steps(rollouts)}"):
             state, info = CollectorState(views, self._pool.save()), self._columns.means(self._pool.take_info())
         restarts = self._restarts.take_lines()
@@ -98,22 +70,26 @@ class HostCollector:
     def close(self) -> None:
         self._pool.close()
 
+    def _play(self, players: Mapping[str, Player], seed: int, step: int) -> None:
+        for index in range(self._steps):
+            actions = {name: player.act((seed, index)) for name, player in players.items()}
+            started = time.perf_counter()
+            try:
+                transitions = self._pool.step(actions).groups
+            except Fault as fault:
+                when = at_step(step, index, fault.copy or 0, self._pool.num_envs)
+                raise fault.at(self._name, when) from fault.__cause__
+            self._clock.add("env", time.perf_counter() - started)
+            for name, player in players.items():
+                player.observe(transitions[name])
+
 
 class HostEvaluator(Evaluator):
-    """The `Evaluator` for host envs. It borrows the copy of `lender`, or makes up to `max_envs` when first asked."""
+    """The `Evaluator` for host envs. It borrows training's only copy, or makes its own when it first needs them."""
 
-    def __init__(
-        self,
-        placement: Placement,
-        lender: LendablePool | None,
-        max_steps: int | None,
-        max_envs: int | None,
-        opponent: Policy | None,
-        clock: Clock,
-    ) -> None:
-        super().__init__(placement.env, max_steps, clock)
-        self._placement, self._lender, self._max_envs, self._opponent = placement, lender, max_envs, opponent
-        self._players = [PlayerFactory(self._env.groups, sample, clock) for sample in (False, True)]
+    def __init__(self, placement: Placement, clock: Clock, options: EvaluatorOptions) -> None:
+        super().__init__(placement.env, clock, options)
+        self._placement, self._players = placement, PlayerFactory(placement.env.groups, clock)
         self._own_pool: SplitPool | None = None
 
     def evaluate(self, policy: Policy | Team, episodes: int, key: np.ndarray, sample: bool = False) -> Evaluation:
@@ -126,27 +102,22 @@ class HostEvaluator(Evaluator):
             pool, self._own_pool = self._own_pool, None
             pool.close()
 
-    def _prepare(self, episodes: int) -> int:
-        if self._lender:
-            self._pool = self._lender.lend()
+    def _prepare(self, policy: Policy | Team, sample: bool, episodes: int) -> tuple[int, PlayRound]:
+        if lender := self._placement.lender:
+            pool = lender.lend()
         else:
-            num_envs = min(episodes, self._max_envs or EVALUATION_ENVS)
-            self._pool = self._own_pool = self._own_pool or self._placement.open_pool(num_envs)
-        self._pool.when = "in an evaluation"
-        return self._pool.num_envs
+            num_envs = min(episodes, self._options.max_envs or EVALUATION_ENVS)
+            pool = self._own_pool = self._own_pool or self._placement.open_pool(num_envs)
+        pool.when, players = "in an evaluation", self._players.players(policy, sample, self._options.opponent)
 
-    def _play_round(
-        self, policy: Policy | Team, sample: bool, seeds: list[int], wanted: int, cap: int
-    ) -> list[Episode]:
-        runner = EpisodeRunner(
-            self._env, self._pool, self._players[sample].players(policy, self._opponent), seeds, wanted
-        )
-        for _ in runner.steps(cap):
-            pass
-        episodes, dropped = runner.episodes(), np.flatnonzero(runner.dropped).tolist()
-        # An episode that a restart dropped is replaced by one with a new seed.
-        old = [seeds[index] for index in dropped]
-        new = with_parities([env_seeds(np.array([seed]), 1)[0] for seed in old], old)
-        for index, episode in zip(dropped, self._play(policy, sample, len(seeds), new, cap), strict=True):
-            episodes[index] = episode
-        return episodes
+        def play_round(seeds: list[int], cap: int) -> list[Episode]:
+            runner = EpisodeRunner(self._env, pool, players, seeds)
+            for _ in runner.steps(cap):
+                pass
+            # An episode that a restart dropped is replaced by one with a new seed.
+            old = [seeds[index] for index in np.flatnonzero(runner.dropped)]
+            new = with_parities([env_seeds(np.array([seed]), 1)[0] for seed in old], old)
+            replacements = iter(play_round(new, cap) if new else ())
+            return [next(replacements) if runner.dropped[i] else x for i, x in enumerate(runner.episodes())]
+
+        return pool.num_envs, play_round

@@ -1,4 +1,4 @@
-"""Players, which act in a pool of host envs and learn nothing: a policy under evaluation, or an opponent."""
+"""Players choose the actions of one group in a pool of host envs. The one that trains also records a rollout."""
 
 import functools
 from typing import Protocol
@@ -6,16 +6,20 @@ from typing import Protocol
 import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from upswing.core.clock import Clock
 from upswing.core.programs import Program, as_key
+from upswing.core.rollout import Rollout
 from upswing.core.spaces import Arrays, Layout
 from upswing.envs.contract import Transition
 from upswing.envs.groups import OPPONENT, AgentGroups
 from upswing.envs.random_actions import random_actions
+from upswing.maths.distributions import Joint, RawAction
 from upswing.networks.policy import Memory, Policy
 from upswing.networks.team import Team
+
+KeyData = tuple[int, int]
 
 
 class Player(Protocol):
@@ -24,8 +28,8 @@ class Player(Protocol):
     def begin(self, observation: Arrays) -> None:
         """Start an episode in every lane."""
 
-    def act(self, key: np.ndarray) -> Arrays:
-        """An action for each lane, in the env's own dtypes. Any randomness comes from `key`."""
+    def act(self, key: KeyData) -> Arrays:
+        """An action for each lane, in the env's own dtypes. `key` seeds any random choice."""
 
     def observe(self, transition: Transition) -> None:
         """See what the last action led to."""
@@ -40,8 +44,8 @@ class RandomPlayer:
     def begin(self, observation: Arrays) -> None:
         self.view = observation
 
-    def act(self, key: np.ndarray) -> Arrays:
-        return random_actions(self._actions, self.view, np.random.default_rng(key))
+    def act(self, key: KeyData) -> Arrays:
+        return random_actions(self._actions, self.view, np.random.default_rng(np.array(key, np.uint32)))
 
     def observe(self, transition: Transition) -> None:
         self.view = transition.observation
@@ -53,48 +57,107 @@ def _decide(structure: PyTreeDef, sample: bool, leaves: list[Array], view: Array
 
 
 class PolicyPlayer:
-    """Acts with a policy, and keeps its memory and stacked frames."""
+    """Acts with a policy, in one compiled call a step, and keeps its memory and stacked frames."""
 
-    def __init__(self, policy: Policy, decide: Program) -> None:
-        self._decide, self._leaves, self._history = decide, jax.device_put(jax.tree.leaves(policy)), policy.history
+    def __init__(self, policy: Policy, act: Program) -> None:
+        # The program takes the policy as a plain list, because flattening it would take longer than the call.
+        self._act, self._leaves, self._history = act, jax.device_put(jax.tree.leaves(policy)), policy.history
+        # Equinox builds a new object at each lookup of a method.
         self._in_env_types, self._centred = policy.in_env_types, jax.device_get(policy.encoder).centred
 
     def begin(self, observation: Arrays) -> None:
         self.view = self._history.begin(observation)
 
-    def act(self, key: np.ndarray) -> Arrays:
-        actions, self._memory = self._decide(self._leaves, self._centred(self.view), key)
+    def act(self, key: KeyData) -> Arrays:
+        actions, self._memory = self._act(self._leaves, self._centred(self.view), np.array(key, np.uint32))
         return self._in_env_types(actions)
 
     def observe(self, transition: Transition) -> None:
-        view = transition.observation
-        if history := self._history:
-            view = history.restart(history.follow(self.view, view, self._memory), view, transition.starts_anew)
-        self.view = view
+        following, self._final_view = transition.observation, transition.final_observation
+        if self._history:
+            self._final_view = self._history.follow(self.view, self._final_view, self._memory)
+            following = self._history.restart(self._final_view, following, transition.starts_anew)
+        self.view = following
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _draw_noise(shape: tuple[int, int], policy: Policy, key: Array, correlation: Array | None) -> tuple[Array, ...]:
+    # The same split as in the compiled collector, so that both draw the same actions.
+    return policy.noise(jax.random.split(as_key(key), 3)[0], shape, correlation=correlation)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _sample(structure: PyTreeDef, leaves: list[Array], view: Arrays, noise: PyTree) -> tuple[RawAction, Arrays, Memory]:
+    policy = jax.tree.unflatten(structure, leaves)
+    distribution, memory = policy.respond(view)
+    action = distribution.sample(noise)
+    return action, policy.to_env(action), memory
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _distributions(shape: tuple[int, int], policy: Policy, view: Arrays) -> Joint:
+    return jax.tree.map(lambda array: array.reshape(*shape, *array.shape[1:]), policy.distribution(view))
+
+
+class RolloutRecorder(PolicyPlayer):
+    """Samples a policy's actions with noise that was drawn for the whole rollout, and records each step."""
+
+    def __init__(self, policy: Policy, sample: Program, distributions: Program, noise: PyTree) -> None:
+        super().__init__(policy, sample)
+        self._distributions, self._noise = functools.partial(distributions, policy), jax.device_get(noise)
+        self._rows: list[PyTree] = []
+
+    def act(self, key: KeyData) -> Arrays:
+        noise = [part[len(self._rows)] for part in self._noise]
+        self._action, legal, self._memory = self._act(self._leaves, self._centred(self.view), noise)
+        return self._in_env_types(legal)
+
+    def observe(self, transition: Transition) -> None:
+        view = self.view
+        super().observe(transition)
+        self._rows.append((view, tuple(map(np.asarray, self._action)), self._final_view, transition[2:]))
+
+    def rollout(self) -> Rollout:
+        view, action, final, outcome = jax.tree.map(lambda *steps: np.array(steps), *self._rows)
+        (reward, terminated, truncated, valid), self._rows = outcome, []
+        # A dropped episode ends in a row that is not valid. Its earlier rows become padding too.
+        done = terminated | truncated
+        for time, lane in np.argwhere(done & ~valid):
+            ends = np.flatnonzero(done[:time, lane])
+            valid[ends[-1] + 1 if len(ends) else 0 : time, lane] = False
+        distribution = self._distributions(self._centred(view))
+        return Rollout(view, action, distribution, reward.astype(np.float32), terminated, truncated, final, valid)
 
 
 class PlayerFactory:
-    """Makes the players of an env's groups, and compiles only once for each group.
+    """Makes the players of an env's groups, and keeps their compiled programs from one player to the next."""
 
-    An opponent always samples its actions, so that two fixed policies do not replay one game.
-    """
+    def __init__(self, groups: AgentGroups, clock: Clock) -> None:
+        self._groups = groups
+        self._program = functools.cache(lambda group, jitted, *static: Program(jitted, clock, *static))
 
-    def __init__(self, groups: AgentGroups, sample: bool, clock: Clock) -> None:
-        self._groups, self._sample, self._clock = groups, sample, clock
-        self._programs: dict[str, Program] = {}
+    def recorder(
+        self, name: str, policy: Policy, shape: tuple[int, int], key: np.ndarray, correlation: float | None
+    ) -> RolloutRecorder:
+        """The player that collects a group's rollout of `shape`, which is (steps, lanes)."""
+        sample = self._program(name, _sample, jax.tree.structure(policy))
+        noise = self._program(name, _draw_noise, shape)(policy, key, correlation)
+        return RolloutRecorder(policy, sample, self._program(name, _distributions, shape), noise)
 
-    def player(self, name: str, policy: Policy | None) -> PolicyPlayer | RandomPlayer:
-        if policy is None:
-            return RandomPlayer(self._groups.by_name[name].spec.action)
-        if name not in self._programs:
-            sample = self._sample or name not in self._groups.learners
-            self._programs[name] = Program(_decide, self._clock, jax.tree.structure(policy), sample)
-        return PolicyPlayer(policy, self._programs[name])
+    def opponents(self, policy: Policy | None) -> dict[str, PolicyPlayer | RandomPlayer]:
+        """The player of a game's other side, if it has one. It samples, or fixed policies would replay one game."""
+        if not self._groups.two_sided:
+            return {}
+        actions = self._groups.by_name[OPPONENT].spec.action
+        return {OPPONENT: self._player(OPPONENT, policy, True) if policy else RandomPlayer(actions)}
 
-    def players(self, policy: Policy | Team, opponent: Policy | None) -> dict[str, Player]:
+    def players(self, policy: Policy | Team, sample: bool, opponent: Policy | None) -> dict[str, Player]:
         """A player for every group. With no `opponent`, the other side of a game acts at random."""
-        players: dict[str, Player] = {
-            name: self.player(name, policy[group.agents[0]] if isinstance(policy, Team) else policy)
+        own = {
+            name: self._player(name, policy[group.agents[0]] if isinstance(policy, Team) else policy, sample)
             for name, group in self._groups.learners.items()
         }
-        return players | ({OPPONENT: self.player(OPPONENT, opponent)} if self._groups.two_sided else {})
+        return {**own, **self.opponents(opponent)}
+
+    def _player(self, name: str, policy: Policy, sample: bool) -> PolicyPlayer:
+        return PolicyPlayer(policy, self._program(name, _decide, jax.tree.structure(policy), sample))

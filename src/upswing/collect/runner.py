@@ -25,28 +25,33 @@ def in_episode(step: int) -> str:
     return f"at step {step} of an evaluation episode"
 
 
-class EpisodeRunner:
-    """Resets a pool with `seeds`, and lets a player for each group play in its first `wanted` envs."""
+def padded(seeds: list[int], count: int) -> list[int]:
+    """Repeat the last seed for the envs that have no episode to play."""
+    return seeds + seeds[-1:] * (count - len(seeds))
 
-    def __init__(self, env: OpenEnv, pool: Pool, players: Mapping[str, Player], seeds: list[int], wanted: int) -> None:
+
+class EpisodeRunner:
+    """Plays an episode for each seed, side by side in the first envs of a pool, with a player for each group."""
+
+    def __init__(self, env: OpenEnv, pool: Pool, players: Mapping[str, Player], seeds: list[int]) -> None:
         self._name, self._groups, self._pool, self._players, self._seeds = env.name, env.groups, pool, players, seeds
-        self.observations = pool.reset(seeds)
+        self.observations = pool.reset(padded(seeds, envs := pool.num_envs))
         """What the players act on next."""
         for name, player in players.items():
             player.begin(self.observations[name])
-        self.active = np.arange(len(seeds)) < wanted
+        self.active = np.arange(envs) < len(seeds)
         """The envs whose episodes are still under way."""
-        self.dropped = np.zeros(len(seeds), bool)
+        self.dropped = np.zeros(envs, bool)
         """The envs whose episodes were lost to a restart."""
-        self._lengths, self._terminated = np.zeros(len(seeds), int), np.zeros(len(seeds), bool)
-        self._returns = {name: np.zeros((len(seeds), len(x.agents))) for name, x in self._groups.learners.items()}
+        self._lengths, self._terminated = np.zeros(envs, int), np.zeros(envs, bool)
+        self._returns = {name: np.zeros((envs, len(x.agents))) for name, x in self._groups.learners.items()}
         self._acted = {name: np.zeros(returns.size, bool) for name, returns in self._returns.items()}
 
     def steps(self, cap: int) -> Iterator[tuple[GroupArrays, Step]]:
         """Play until every episode has ended or has `cap` steps. Yields each step's actions and what they led to."""
         for time in range(cap):
             actions = {
-                name: player.act(np.array([self._seeds[0], time * len(self._players) + index], np.uint32))
+                name: player.act((self._seeds[0], time * len(self._players) + index))
                 for index, (name, player) in enumerate(self._players.items())
             }
             try:
@@ -61,7 +66,7 @@ class EpisodeRunner:
                 return
 
     def episodes(self) -> list[Episode]:
-        """Each env's episode so far."""
+        """Each seed's episode so far."""
         episodes = []
         for index, seed in enumerate(self._seeds):
             agents, earned = self._groups.agents(self._groups.swaps_sides(seed)), dict[str, float]()
@@ -77,7 +82,7 @@ class EpisodeRunner:
         self.observations = step.observations
         self._lengths += self.active
         for name, returns in self._returns.items():
-            returns += np.where(self.active[:, None], step.groups[name].reward.reshape(returns.shape), 0)
+            np.add(returns, step.groups[name].reward.reshape(returns.shape), out=returns, where=self.active[:, None])
             self._acted[name] |= step.groups[name].valid
         if (ended := self.active & step.done).any():
             # An episode terminated if none of its last agents was merely truncated.

@@ -1,6 +1,7 @@
 """Finding what is wrong with an env, by stepping it with random actions."""
 
 import itertools
+import logging
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -11,16 +12,18 @@ import numpy as np
 from upswing.core.errors import EnvError
 from upswing.core.spaces import MASK_KEY
 from upswing.envs.adapters.base import Level, OpenEnv, Timer
-from upswing.envs.contract import Fault, GroupArrays, Pool, Step, arrays_in
+from upswing.envs.contract import Fault, GroupArrays, Step, arrays_in
 from upswing.envs.host import saved_state
 from upswing.envs.host.placement import UNREPEATABLE, Placement
-from upswing.envs.host.restarts import AT_THE_START, Restarts
+from upswing.envs.host.restarts import AT_THE_START
+from upswing.envs.host.split_pool import SplitPool
 from upswing.envs.random_actions import random_group_actions
 from upswing.envs.spec import MASK_METHOD
 from upswing.envs.wrappers import require_raw
 from upswing.networks.vision import ImageLeaf
 
 _REPLAYED_STEPS, _SLOW_STEP_SECONDS = 20, 1e-3
+_TIMED_STEPS, _TIMED_SECONDS = 3, 0.5
 _MASK_SOURCES = {"key": f"the observation's '{MASK_KEY}'", "method": f"{MASK_METHOD}()", "info": f"info['{MASK_KEY}']"}
 
 
@@ -51,17 +54,17 @@ class CheckReport:
             self.findings.append(Finding(level, message))
 
 
-def check_steps(placement: Placement, steps: int, seconds: float, replayed: int = 0) -> CheckReport:
+def _check_steps(placement: Placement, steps: int, seconds: float, replayed: int = 0) -> CheckReport:
     """Take up to `steps` random steps, for up to about `seconds`, then `replayed` of them again to test the seeding."""
     env = placement.env
     report, replay = CheckReport(env.name, compiled=env.is_compiled), CheckReport(env.name)
     try:
         inspected, timer = env.inspected_pool(report.add)
         pool = placement.around(inspected)
-        trace, durations = _walk(env, pool, timer, report, steps, seconds)
+        trace, durations = _walk(pool, timer, report, steps, seconds)
         report.steps_per_second = pool.num_envs / max(float(np.median(durations)), 1e-9)
         if replayed and env.takes_seeds:
-            again, _ = _walk(env, pool, timer, replay, min(len(durations), replayed), np.inf)
+            again, _ = _walk(pool, timer, replay, min(len(durations), replayed), np.inf)
             if not _are_equal(trace, again):
                 report.add("warning", UNREPEATABLE)
     except Fault as fault:
@@ -73,14 +76,27 @@ def check_steps(placement: Placement, steps: int, seconds: float, replayed: int 
     return report
 
 
+def check_for_training(placement: Placement, num_envs: int) -> float:
+    """Raise if a host env breaks its contract in its first steps. Gives the time of a step, in seconds."""
+    # One step shows that. More are only to time an env whose copies may get worker processes.
+    is_timed = placement.env.can_be_copied and num_envs > 1
+    report = _check_steps(placement, _TIMED_STEPS if is_timed else 1, _TIMED_SECONDS)
+    for level, message in report.findings:
+        if level == "error":
+            raise EnvError(message)
+        if level == "warning":
+            logging.getLogger("upswing").warning(f"{report.env}: {message}")
+    return 1 / (report.steps_per_second or np.inf)
+
+
 def check_env(env: OpenEnv, steps: int, seconds: float, num_envs: int | None = None) -> CheckReport:
     """Every check: of the wrappers, the steps, the saved state and the copies."""
     try:
         require_raw(env, trained_through=False)
     except EnvError as error:
         return CheckReport(env.name, [Finding("error", str(error))])
-    placement = Placement(env, Restarts.of(env.settings, env.can_be_copied))
-    report = check_steps(placement, steps, seconds, _REPLAYED_STEPS)
+    placement = Placement(env, env.new_restarts())
+    report = _check_steps(placement, steps, seconds, _REPLAYED_STEPS)
     if not report.ok:
         return report
     for sentence in _describe(env):
@@ -92,8 +108,9 @@ def check_env(env: OpenEnv, steps: int, seconds: float, num_envs: int | None = N
             "return truncated=True at a time limit, or use the setting max_episode_steps.",
         )
     if env.is_one_copy:
-        _check_saving(env, report)
-    if (copies := num_envs or 2 if env.can_be_copied else env.fixed_num_envs or 1) > 1:
+        _check_saving(placement, report)
+    copies = (num_envs or 2) if env.can_be_copied else (env.fixed_num_envs or 1)
+    if copies > 1:
         _check_copies(placement, report, copies)
     return report
 
@@ -111,24 +128,20 @@ def _describe(env: OpenEnv) -> Iterator[str]:
             yield f"{prefix}'{leaf_name}' is an image of height {height}, width {width} and depth {image.channels}."
 
 
-def _random_steps(
-    env: OpenEnv, pool: Pool, observations: GroupArrays, seed: int, timer: Timer = time.perf_counter
-) -> Iterator[tuple[Step, float]]:
+def _random_steps(pool: SplitPool, observations: GroupArrays, seed: int, timer: Timer) -> Iterator[tuple[Step, float]]:
     """Endless steps with random legal actions, which are the same for the same `seed`, and how long each took."""
     rng = np.random.default_rng(seed)
     while True:
-        actions, started = random_group_actions(env.groups, observations, rng), timer()
+        actions, started = random_group_actions(pool.groups, observations, rng), timer()
         step = pool.step(actions)
         yield step, timer() - started
         observations = step.observations
 
 
-def _walk(
-    env: OpenEnv, pool: Pool, timer: Timer, report: CheckReport, steps: int, seconds: float
-) -> tuple[list[object], list[float]]:
+def _walk(pool: SplitPool, timer: Timer, report: CheckReport, steps: int, seconds: float) -> tuple[object, list[float]]:
     """Reset and take random steps. Gives what the first few of them led to, and how long each took."""
     trace: list[object] = [first := pool.reset(list(range(pool.num_envs)))]
-    walk, deadline = _random_steps(env, pool, first, 0, timer), time.perf_counter() + seconds
+    walk, deadline = _random_steps(pool, first, 0, timer), time.perf_counter() + seconds
     durations: list[float] = []
     while len(durations) < steps and (len(durations) < 2 or time.perf_counter() < deadline):
         report.steps += 1
@@ -151,14 +164,15 @@ def _check_copies(placement: Placement, report: CheckReport, copies: int) -> Non
         report.add("error", str(error))
 
 
-def _check_saving(env: OpenEnv, report: CheckReport) -> None:
+def _check_saving(placement: Placement, report: CheckReport) -> None:
+    env = placement.env
     if not saved_state.can_save(env.instance):
         report.add("note", f"With no {saved_state.METHODS}, a resumed run restarts its episodes.")
         return
-    pool = env.pool()
+    pool = placement.around(env.pool())
 
     def steps_from(observations: GroupArrays, seed: int, count: int) -> list[Step]:
-        return [step for step, _ in itertools.islice(_random_steps(env, pool, observations, seed), count)]
+        return [step for step, _ in itertools.islice(_random_steps(pool, observations, seed, time.time), count)]
 
     try:
         observations = steps_from(pool.reset([0]), 0, 1)[0].observations

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from upswing.core.errors import SettingError
-from upswing.core.rollout import Rollout
 from upswing.core.seeding import child_key, env_seeds
 from upswing.envs.spec import AgentSpec
 from upswing.settings.run import EnvSettings
+
+if TYPE_CHECKING:  # Workers import this module, and start faster without JAX.
+    from upswing.core.rollout import Rollout
 
 ALL, OPPONENT = "all", "opponent"
 Agents = tuple[Hashable, ...]
@@ -56,7 +59,7 @@ class AgentGroups:
         """An independent random key for each group that learns."""
         return {name: child_key(key, index) if self.multi_agent else key for index, name in enumerate(self.learners)}
 
-    def count_steps(self, rollouts: Mapping[str, Rollout]) -> int:
+    def count_steps(self, rollouts: Mapping[str, "Rollout"]) -> int:
         """The env steps in the groups' rollouts. Padding is no step for one agent, but an absent agent's env steps."""
         name, rollout = next(iter(rollouts.items()))
         valid = np.asarray(rollout.valid)

@@ -48,7 +48,8 @@ def open_env(env: EnvLike, settings: EnvSettings, render_mode: str | None = None
     if adapter is None:
         found = type(instance).__name__
         raise EnvError(f"{name} is not an env: it gives a {found}, which has no reset and step methods.")
-    opened = adapter.adapt(name, instance, maker, settings, maker.time_limit if maker else settings.max_episode_steps)
+    limit = maker.time_limit if maker else settings.max_episode_steps
+    opened = adapter(name, instance, maker, settings, limit).adapted()
     if maker and not opened.is_compiled:
         opened.resources.callback(close_env, opened.instance)
     for setting in () if opened.is_multi_agent else _MULTI_AGENT_SETTINGS:

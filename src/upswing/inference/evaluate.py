@@ -5,13 +5,12 @@ import dataclasses
 from typing import Any
 
 from upswing.collect.backend import open_backend
-from upswing.collect.evaluate import Evaluation
+from upswing.collect.evaluate import Evaluation, EvaluatorOptions
 from upswing.core.clock import Clock
 from upswing.core.programs import persistent_cache
 from upswing.core.seeding import Stream, stream_key
 from upswing.core.types import EnvLike, PathLike
 from upswing.envs.check import CheckReport, check_env
-from upswing.envs.host.restarts import Restarts
 from upswing.envs.open import open_env
 from upswing.inference.policy_env import load_opponent, open_policy_and_env, parse_env_settings
 from upswing.networks.policy import Policy
@@ -49,9 +48,10 @@ def evaluate(
     with persistent_cache(), contextlib.ExitStack() as resources:
         policy, opened, max_envs = open_policy_and_env(policy, env, env_settings, allow_code)
         resources.callback(opened.close)
-        restarts, opponent = Restarts.of(opened.settings, opened.can_be_copied), load_opponent(opened, allow_code)
+        options = EvaluatorOptions(max_steps, num_envs or max_envs, load_opponent(opened, allow_code))
+        restarts = opened.new_restarts()
         resources.callback(restarts.log_remaining)
-        evaluator = open_backend(opened, restarts, Clock()).evaluator(max_steps, num_envs or max_envs, opponent)
+        evaluator = open_backend(opened, restarts, Clock()).evaluator(options)
         resources.callback(evaluator.close)
         return evaluator.evaluate(policy, episodes, stream_key(seed, Stream.SCORE), sample)
 

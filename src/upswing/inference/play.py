@@ -56,12 +56,12 @@ def play(
                 advice = "it must take render_mode='human', keep it, and draw in step()."
                 raise EnvError(f"{opened.name} has no window: {advice}")
             pool = opened.pool_type([shown], opened.groups)
-            players = PlayerFactory(opened.groups, sample, Clock()).players(policy, load_opponent(opened, allow_code))
+            players = PlayerFactory(opened.groups, Clock()).players(policy, sample, load_opponent(opened, allow_code))
 
             def steps() -> Iterator[object]:
                 """Yields whenever there is something new to see: after each reset, and after each step."""
                 for episode_seed in opened.groups.seeds(stream_key(seed, Stream.SCORE), episodes):
-                    yield (runner := EpisodeRunner(opened, pool, players, [episode_seed], 1))
+                    yield (runner := EpisodeRunner(opened, pool, players, [episode_seed]))
                     yield from runner.steps(max_steps)
                     played.extend(runner.episodes())
 

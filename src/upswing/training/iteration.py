@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from upswing.algorithms.algorithm import Algorithm
 from upswing.collect.collector import Collected, CollectorState
-from upswing.collect.compiled import Scanned
 from upswing.collect.episodes import Episodes, follow_episodes
+from upswing.core.clock import Clock
 from upswing.core.rollout import Rollout
 from upswing.core.seeding import Stream, stream_key
 from upswing.envs.groups import ALL, OPPONENT
@@ -21,7 +21,7 @@ from upswing.training.state import RunState
 
 Row = dict[str, float]
 """An iteration's metrics."""
-Experience = TypeVar("Experience", Collected, Scanned)
+Updates = dict[str, Learned | None]
 Learn = Callable[[str, Algorithm, LearnerState, Rollout, np.ndarray], Learned | None]
 """Updates the named group, or gives None to leave it as it is."""
 
@@ -39,11 +39,9 @@ class Plan(NamedTuple):
 def advance(engine: Engine, state: RunState) -> tuple[RunState, Row]:
     """Run one iteration."""
 
-    def learn(
-        name: str, algorithm: Algorithm, before: LearnerState, rollout: Rollout, key: np.ndarray
-    ) -> Learned | None:
+    def learn(name: str, algorithm: Algorithm, own: LearnerState, rollout: Rollout, key: np.ndarray) -> Learned | None:
         # A rollout of nothing but padding teaches nothing, and Adam's momentum would move the policy all the same.
-        return engine.learners[name].learn(algorithm, before, rollout, key) if np.asarray(rollout.valid).any() else None
+        return engine.learners[name].learn(algorithm, own, rollout, key) if np.asarray(rollout.valid).any() else None
 
     if state.snapshots:
         snapshots = state.snapshots.updated(state.learners[ALL].agent.policy, state.step, _progress(engine, state))
@@ -65,12 +63,8 @@ def make_plan(engine: Engine, state: RunState) -> Plan:
 
 
 def collect_and_learn(
-    collect: Callable[..., Experience],
-    learn: Learn,
-    learners: dict[str, LearnerState],
-    envs: CollectorState,
-    plan: Plan,
-) -> tuple[Experience, dict[str, Learned | None]]:
+    collect: Callable[..., Collected], learn: Learn, learners: dict[str, LearnerState], envs: CollectorState, plan: Plan
+) -> tuple[Collected, Updates]:
     """Collect a rollout for each group, and update each group on its own. `lockstep.py` runs this under `vmap`."""
     policies = {name: learner.agent.policy for name, learner in learners.items()}
     if plan.opponent:
@@ -83,9 +77,7 @@ def collect_and_learn(
     }
 
 
-def account(
-    engine: Engine, state: RunState, collected: Collected, updates: dict[str, Learned | None]
-) -> tuple[RunState, Row]:
+def account(engine: Engine, state: RunState, collected: Collected, updates: Updates) -> tuple[RunState, Row]:
     """Count the steps and the episodes, and give the next state and the row of metrics."""
     step = state.step + engine.env.groups.count_steps(collected.rollouts)
     learners, warnings = dict(state.learners), state.warnings + collected.warnings
@@ -97,19 +89,19 @@ def account(
             own = _episode_columns(finished[name]) | learner.read_metrics(update, _progress(engine, state), step)
             columns |= own if len(learners) == 1 else {f"{column}/{name}": value for column, value in own.items()}
             warnings += learner.warnings(update, state.step, engine.config.algorithm.num_envs)
-    everyone, seconds = Episodes(*map(np.concatenate, zip(*finished.values(), strict=True))), engine.clock.seconds()
-    times = {
-        "seconds": seconds["total"],
-        "cpu_seconds": engine.clock.cpu_seconds,
-        "compile_seconds": seconds["compiling"],
-    }
-    row = {"step": float(step)} | _episode_columns(everyone) | columns | times | collected.info
-    following = RunState(learners, collected.state, running, state.snapshots, step, state.iteration + 1)
-    return following._replace(warnings=warnings), row
+    everyone = Episodes(*map(np.concatenate, zip(*finished.values(), strict=True)))
+    row = {"step": float(step)} | _episode_columns(everyone) | columns | _time_columns(engine.clock) | collected.info
+    state = state._replace(learners=learners, collector=collected.state, episodes=running, warnings=warnings)
+    return state._replace(step=step, iteration=state.iteration + 1), row
 
 
 def _progress(engine: Engine, state: RunState) -> float:
     return state.step / engine.config.run.steps
+
+
+def _time_columns(clock: Clock) -> Row:
+    seconds = clock.seconds()
+    return {"seconds": seconds["total"], "cpu_seconds": clock.cpu_seconds, "compile_seconds": seconds["compiling"]}
 
 
 def _episode_columns(finished: Episodes) -> Row:

@@ -89,7 +89,7 @@ class Loop:
         return self.table.recent_return(_SHOWN_EPISODES)[0]
 
     def note_changes(self, changes: list[str]) -> None:
-        """Keep it on record that the run did not train on one task with one set of settings."""
+        """Record, as a warning, that the run was resumed with another env or other settings."""
         note = f"At step {self.state.step:,} the run was resumed with changes: {'; '.join(changes)}."
         self.state = self.state._replace(warnings=(*self.state.warnings, note))
         self.selector.forget_training_returns()
@@ -139,8 +139,9 @@ class Loop:
             self.stopped = update.stopped
 
     def finish(self, outcome: str) -> Run:
+        """Choose the policy to deliver, score it, and write the run's last files."""
         state, last = self.state, self._last()
-        # Episodes can take long, or crash the process.
+        # Save first, since the episodes below can take long, or crash the process.
         if self.recorder:
             self._save(self.recorder)
         delivery = self.selector.choose(last.policy, last.step)
@@ -237,7 +238,7 @@ class Loop:
         self._resources.callback(self.recorder.metrics.close)
 
     def _save(self, recorder: Recorder) -> None:
-        """Before the end, the latest policy stands in for a delivered one only if there is none."""
+        """Save the state. Before the end, the latest policy stands in for a delivered one only if there is none."""
         self._save_state(recorder)
         if not self.selector.delivered:
             self._save_policy(recorder, self._last(), provisional=True)

@@ -5,6 +5,7 @@ import logging
 from dataclasses import replace
 
 from upswing.collect.backend import open_backend
+from upswing.collect.evaluate import EvaluatorOptions
 from upswing.core.clock import Clock
 from upswing.core.errors import SettingError
 from upswing.core.programs import start_backend
@@ -12,8 +13,7 @@ from upswing.core.seeding import Stream, stream_key
 from upswing.core.types import EnvLike
 from upswing.envs import atari
 from upswing.envs.adapters.base import OpenEnv
-from upswing.envs.groups import OPPONENT
-from upswing.envs.host.restarts import Restarts
+from upswing.envs.groups import ALL, OPPONENT
 from upswing.envs.open import open_env
 from upswing.envs.wrappers import require_raw
 from upswing.inference.policy_env import load_opponent, open_for_policy
@@ -34,9 +34,8 @@ def open_engine(
     """Build a run's parts, and find every mistake that can be found without compiling. `resources` closes the envs."""
     clock = Clock()
     env, config = _open_training_env(config, resources, resuming)
-    num_envs, restarts = config.algorithm.num_envs, Restarts.of(env.settings, env.can_be_copied)
-    backend = eval_backend = open_backend(env, restarts, clock)
-    backend.check(num_envs, has_spare_cores)
+    num_envs, restarts = config.algorithm.num_envs, env.new_restarts()
+    backend = eval_backend = open_backend(env, restarts, clock, num_envs, has_spare_cores)
 
     learners, opponent = _create_learners(config, env, resuming, clock), load_opponent(env)
     policies = {name: learner.first.agent.policy for name, learner in learners.items()}
@@ -50,13 +49,12 @@ def open_engine(
         problem = f"{env.name} is already made, so evaluation during training needs eval_env=. It is off."
         logging.getLogger("upswing").warning(problem)
 
-    if first_opponent := (policy if env.settings.self_play else opponent):
-        assert isinstance(first_opponent, Policy)
+    if first_opponent := (policies[ALL] if env.settings.self_play else opponent):
         policies[OPPONENT] = first_opponent
     collector = backend.collector(policies, num_envs, config.algorithm.rollout_steps)
     resources.callback(collector.close)
-    eval_opponent = opponent if evaluated is env else load_opponent(evaluated)
-    evaluator = eval_backend.evaluator(config.run.eval_max_steps, 1 if num_envs == 1 else None, eval_opponent)
+    max_envs, eval_opponent = 1 if num_envs == 1 else None, opponent if evaluated is env else load_opponent(evaluated)
+    evaluator = eval_backend.evaluator(EvaluatorOptions(config.run.eval_max_steps, max_envs, eval_opponent))
     resources.callback(evaluator.close)
     resources.callback(restarts.log_remaining)
     return Engine(config, env, learners, collector, evaluator, evaluates, opponent, clock)
@@ -73,9 +71,8 @@ def _open_training_env(config: Config, resources: contextlib.ExitStack, resuming
     resources.callback(env.close)
     require_raw(env, trained_through=resuming)
     frames = config.network.frame_stack or (atari.FRAME_STACK if env.maker and env.maker.is_atari else 1)
-    config = replace(config, network=replace(config.network, frame_stack=frames)).with_lanes(
-        env.fixed_num_envs, env.name
-    )
+    config = replace(config, network=replace(config.network, frame_stack=frames))
+    config = config.with_lanes(env.fixed_num_envs, env.name)
     refuse_oversized(config, env)
     if env.settings.env_restarts and env.fixed_num_envs is not None:
         raise SettingError(f"env_restarts needs an id, a class or a factory of one env, and {env.name} is not.")

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
 import gymnasium
@@ -17,6 +17,7 @@ from upswing.envs.contract import Pool
 from upswing.envs.groups import ALL, AgentGroups
 from upswing.envs.host import independence
 from upswing.envs.host.local_pool import LocalPool
+from upswing.envs.host.restarts import Restarts
 from upswing.envs.host.split_pool import SplitPool
 from upswing.envs.maker import Maker, with_time_limit
 from upswing.envs.registry import PORT_FROM_GYM
@@ -53,11 +54,10 @@ class OpenEnv:
     is_one_copy: ClassVar[bool] = True
     """Whether `instance` is one stateful copy of the env, whose state can be saved and which a maker can repeat."""
 
-    @classmethod
-    def adapt(cls, name: str, instance: Any, maker: Maker | None, settings: EnvSettings, limit: int | None) -> Self:
-        """Take over an env that has just been made or given, and apply the time limit."""
-        instance = maker.adopt(instance) if maker else with_time_limit(instance, limit)
-        return cls(name, instance, maker, settings, limit or _declared_time_limit(instance))
+    def adapted(self) -> Self:
+        """Take over an env that has just been made or given: refuse what cannot work, and apply the time limit."""
+        instance = self.maker.adopt(self.instance) if self.maker else with_time_limit(self.instance, self.time_limit)
+        return replace(self, instance=instance, time_limit=self.time_limit or _declared_time_limit(instance))
 
     @classmethod
     def name_of(cls, instance: Any) -> str:
@@ -92,6 +92,10 @@ class OpenEnv:
     @property
     def takes_seeds(self) -> bool:
         return True
+
+    def new_restarts(self) -> Restarts:
+        """A run's allowance of restarts for this env."""
+        return Restarts(self.settings.env_restarts if self.can_be_copied else 0, self.can_be_copied)
 
     def read_groups(self) -> AgentGroups:
         spaces = self.space("observation"), self.space("action")

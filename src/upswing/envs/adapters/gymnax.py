@@ -1,5 +1,6 @@
 """The adapter for gymnax envs. It does not import gymnax, which pins an older Gymnasium."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -8,8 +9,6 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from upswing.core.errors import EnvError
 from upswing.envs.adapters.jax import JaxAdapter
-from upswing.envs.maker import Maker
-from upswing.settings.run import EnvSettings
 
 
 def is_gymnax(env: object) -> bool:
@@ -19,9 +18,8 @@ def is_gymnax(env: object) -> bool:
 
 
 class GymnaxAdapter(JaxAdapter):
-    @classmethod
-    def adapt(cls, name: str, instance: object, maker: Maker | None, settings: EnvSettings, limit: int | None) -> Self:
-        return super().adapt(name, GymnaxEnv(instance), maker, settings, limit)
+    def adapted(self) -> Self:
+        return replace(self, instance=GymnaxEnv(self.instance))
 
     @classmethod
     def name_of(cls, instance: object) -> str:

@@ -14,8 +14,6 @@ from upswing.envs.adapters.base import AddFinding, OpenEnv, Timer
 from upswing.envs.adapters.gymnasium import GymnasiumPool, InspectedEnv, has_reset_and_step
 from upswing.envs.compiled.tracing import TracedEnv
 from upswing.envs.contract import Pool, StepResult
-from upswing.envs.maker import Maker
-from upswing.settings.run import EnvSettings
 
 
 def step_takes_key_and_state(env: object) -> bool:
@@ -31,10 +29,9 @@ def step_takes_key_and_state(env: object) -> bool:
 class JaxAdapter(OpenEnv):
     pool_type, is_compiled, is_one_copy = GymnasiumPool, True, False
 
-    @classmethod
-    def adapt(cls, name: str, instance: object, maker: Maker | None, settings: EnvSettings, limit: int | None) -> Self:
+    def adapted(self) -> Self:
         # `CompiledEnv` applies the time limit.
-        return cls(name, instance, maker, settings, limit)
+        return self
 
     def pool(self) -> Pool:
         return GymnasiumPool([SteppedJaxEnv(self)], self.groups)

@@ -14,9 +14,7 @@ from upswing.envs.adapters.base import AddFinding, OpenEnv, Timer
 from upswing.envs.contract import Fault, Flags, GroupArrays, Pool, Step, Transition, one_number
 from upswing.envs.groups import AgentGroups, group_agents
 from upswing.envs.host.local_pool import LocalPool
-from upswing.envs.maker import Maker
 from upswing.envs.spec import AgentSpec, first_info
-from upswing.settings.run import EnvSettings
 
 Observed = tuple[Mapping[Hashable, object], Mapping[str, object], object]
 """One env's observations and infos by agent, and its `state()` if a central critic reads that."""
@@ -127,15 +125,14 @@ class PettingZooPool(LocalPool):
 class PettingZooAdapter(OpenEnv):
     pool_type, is_multi_agent = PettingZooPool, True
 
-    @classmethod
-    def adapt(cls, name: str, instance: object, maker: Maker | None, settings: EnvSettings, limit: int | None) -> Self:
-        if hasattr(instance, "agent_iter"):
+    def adapted(self) -> Self:
+        if hasattr(self.instance, "agent_iter"):
             advice = "Use its parallel_env, or turn_based_aec_to_parallel."
-            raise EnvError(f"{name} has PettingZoo's turn-based API. {advice}")
-        if limit:
+            raise EnvError(f"{self.name} has PettingZoo's turn-based API. {advice}")
+        if self.time_limit:
             advice = "Give it its own limit, in env_kwargs."
             raise EnvError(f"max_episode_steps cannot reach inside a PettingZoo env. {advice}")
-        return super().adapt(name, instance, maker, settings, limit)
+        return super().adapted()
 
     @classmethod
     def name_of(cls, instance: object) -> str:

@@ -12,27 +12,15 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from upswing.core.errors import EnvError, SettingError
 from upswing.core.spaces import MASK, MASK_KEY, Arrays, Role
 from upswing.core.types import Table
+from upswing.envs import contract
 from upswing.envs.adapters.base import OpenEnv
-from upswing.envs.contract import (
-    Fault,
-    Flags,
-    GroupArrays,
-    Pool,
-    Seeds,
-    Step,
-    Transition,
-    find_fault,
-    unpack_reset,
-    unpack_step,
-)
+from upswing.envs.contract import Fault, Flags, GroupArrays, Pool, Seeds, Step, Transition
 from upswing.envs.groups import ALL
 from upswing.envs.host.independence import Verdict, compare_batched_copies
 from upswing.envs.host.split_pool import SplitPool
 from upswing.envs.info import InfoHistory, InfoTotals
-from upswing.envs.maker import Maker
 from upswing.envs.spec import MASK_METHOD, NO_LEGAL_ACTION, AgentSpec, MaskSource, first_info
 from upswing.envs.wrappers import rescaling_wrappers
-from upswing.settings.run import EnvSettings
 
 _ENVPOOL_BOOKKEEPING = ("env_id", "elapsed_step")
 
@@ -53,13 +41,12 @@ def _holds_separate_envs(env: object) -> bool:
 class VectorAdapter(OpenEnv):
     is_one_copy = False
 
-    @classmethod
-    def adapt(cls, name: str, instance: object, maker: Maker | None, settings: EnvSettings, limit: int | None) -> Self:
-        if not (isinstance(instance, gymnasium.vector.VectorEnv) or _is_envpool(instance)):
-            raise EnvError(f"{name} is not a Gymnasium vector env. Pass the class or factory of one env instead.")
-        if settings.max_episode_steps:
+    def adapted(self) -> Self:
+        if not (isinstance(self.instance, gymnasium.vector.VectorEnv) or _is_envpool(self.instance)):
+            raise EnvError(f"{self.name} is not a Gymnasium vector env. Pass the class or factory of one env instead.")
+        if self.settings.max_episode_steps:
             raise SettingError("max_episode_steps cannot reach inside a vector env. Give its envs a TimeLimit instead.")
-        return cls(name, instance, maker, settings, limit)
+        return self
 
     @property
     def fixed_num_envs(self) -> int:
@@ -121,13 +108,12 @@ class VectorPool:
     def step(self, actions: GroupArrays, active: Flags | None = None) -> Step:
         layout = self.spec.observation
         try:
-            raw, reward, terminated, truncated, info = unpack_step(self.env.step(self.spec.action.join(actions[ALL])))
+            result = self.env.step(self.spec.action.join(actions[ALL]))
+            raw, reward, *flags, info = contract.unpack_step(result)
             observation, final = layout.split(raw, self.num_envs), layout.split(raw, self.num_envs)
             valid = ~self._resetting
             reward = np.where(valid, np.asarray(reward, float).reshape(self.num_envs), 0)
-            terminated, truncated = (
-                valid & np.asarray(x, bool).reshape(self.num_envs) for x in (terminated, truncated)
-            )
+            terminated, truncated = (valid & np.asarray(flag, bool).reshape(self.num_envs) for flag in flags)
             done = terminated | truncated
             if self.spec.mask:
                 is_last = done & (self.mode != AutoresetMode.SAME_STEP)
@@ -168,12 +154,12 @@ class VectorPool:
         """The env belongs to whoever made it."""
 
     def _check(self, reward: np.ndarray | None, *observations: Arrays) -> None:
-        if fault := find_fault(self.spec.observation, reward, *observations):
+        if fault := contract.find_fault(self.spec.observation, reward, *observations):
             raise Fault(fault[1], fault[0][0])
 
     def _reset(self, kept: Flags | None = None, **arguments: object) -> Arrays:
         try:
-            raw, info = unpack_reset(self.env.reset(**arguments))
+            raw, info = contract.unpack_reset(self.env.reset(**arguments))
             observation = self.spec.observation.split(raw, self.num_envs)
             if self.spec.mask:
                 observation[MASK] = self._masks(raw, info, np.zeros(self.num_envs, bool) if kept is None else kept)

@@ -19,17 +19,17 @@ _built_in: dict[tuple[object, ...], CompiledEnv] = {}
 
 class TracedEnv:
     def __init__(self, env: OpenEnv) -> None:
-        self.env, self.name, self.spec, self.time_limit = env.instance, env.name, env.spec, env.time_limit
+        self.env = env
         with locating_faults(env.name, "while being traced"):
             self._compiled = self._trace()
         self.note_attributes()
 
     def current(self) -> CompiledEnv:
         """The env as it now is. This is the same object for as long as the env is unchanged."""
-        if Attributes(self.env) != self._attributes:
+        if Attributes(self.env.instance) != self._attributes:
             # The env's own jitted methods would still give their old traces.
             jax.clear_caches()
-            with locating_faults(self.name, "after a change to its attributes"):
+            with locating_faults(self.env.name, "after a change to its attributes"):
                 compiled = self._trace()
                 if compiled.state_shapes != self._compiled.state_shapes:
                     raise Fault("its state has other shapes or dtypes, so the episodes under way cannot go on.")
@@ -39,14 +39,14 @@ class TracedEnv:
 
     def note_attributes(self) -> None:
         """Take the present attributes as unchanged. Call this after tracing, since an env may store values then."""
-        self._attributes = Attributes(self.env)
+        self._attributes = Attributes(self.env.instance)
 
     def _trace(self) -> CompiledEnv:
-        if type(self.env) not in BUILT_IN.values():
-            return CompiledEnv(self.env, self.spec, self.time_limit)
-        key = type(self.env), Attributes(self.env), self.spec, self.time_limit
-        if key not in _built_in:
-            _built_in[key] = CompiledEnv(copy.deepcopy(self.env), self.spec, self.time_limit)
+        instance, spec, limit = self.env.instance, self.env.spec, self.env.time_limit
+        if type(instance) not in BUILT_IN.values():
+            return CompiledEnv(instance, spec, limit)
+        if (key := (type(instance), Attributes(instance), spec, limit)) not in _built_in:
+            _built_in[key] = CompiledEnv(copy.deepcopy(instance), spec, limit)
         return _built_in[key]
 
 

@@ -11,7 +11,7 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 # Swapping a stream can take longer than a quick env's step, so it stops for a stream unused in this many calls.
 _WATCHED_CALLS = 32
-Parameters = ParamSpec("Parameters")
+Params = ParamSpec("Params")
 Result = TypeVar("Result")
 StreamsState = tuple[Any, ...]
 
@@ -54,9 +54,7 @@ class GlobalStreams:
         if state is not None:
             self._numpy.state, self._python, self._uses_numpy, self._uses_python = state
 
-    def call(
-        self, function: Callable[Parameters, Result], *args: Parameters.args, **kwargs: Parameters.kwargs
-    ) -> Result:
+    def call(self, function: Callable[Params, Result], *args: Params.args, **kwargs: Params.kwargs) -> Result:
         """Call a function that sees these streams as the global ones."""
         if self._calls < _WATCHED_CALLS:
             return self._watch(lambda: function(*args, **kwargs))

@@ -4,7 +4,7 @@ import abc
 import collections
 import contextlib
 import copy
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,17 +12,8 @@ import numpy as np
 from upswing.core.errors import EnvError
 from upswing.core.spaces import Arrays
 from upswing.core.types import Table
-from upswing.envs.contract import (
-    Fault,
-    Flags,
-    GroupArrays,
-    Seeds,
-    Step,
-    StepResult,
-    find_fault,
-    unpack_reset,
-    unpack_step,
-)
+from upswing.envs import contract
+from upswing.envs.contract import Fault, Flags, GroupArrays, Seeds, Step, StepResult
 from upswing.envs.groups import AgentGroups
 from upswing.envs.host import saved_state
 from upswing.envs.host.global_streams import GlobalStreams, StreamsState
@@ -120,11 +111,10 @@ class LocalPool(abc.ABC):
     def _reset_ended(self, indices: list[int], final: GroupArrays) -> GroupArrays:
         """The observations to act on next: a copy of `final`, with new episodes in the envs that ended."""
         observations = {name: {key: array.copy() for key, array in arrays.items()} for name, arrays in final.items()}
-        return self._reset_envs(
-            [(i, None, self.groups.two_sided and not self._swapped[i]) for i in indices], observations
-        )
+        starts = [(index, None, self.groups.two_sided and not self._swapped[index]) for index in indices]
+        return self._reset_envs(starts, observations)
 
-    def _reset_envs(self, starts: list[tuple[int, int | None, bool]], into: GroupArrays) -> GroupArrays:
+    def _reset_envs(self, starts: Sequence[tuple[int, int | None, bool]], into: GroupArrays) -> GroupArrays:
         """Reset some envs, each given by its index, its seed, and whether the sides are swapped."""
         for index, seed, swapped in starts:
             self._swapped[index] = swapped
@@ -147,14 +137,14 @@ class LocalPool(abc.ABC):
             own = getattr(getattr(env, "unwrapped", env), "__dict__", {})
             generators = {name: own[name] for name in ("_np_random", "np_random") if name in own}
             self._episode_start = EpisodeStart(seed, self._swapped[0], copy.deepcopy(generators), streams.save())
-        return unpack_reset(streams.call(env.reset) if seed is None else streams.call(env.reset, seed=seed))
+        return contract.unpack_reset(streams.call(env.reset) if seed is None else streams.call(env.reset, seed=seed))
 
     def _call_step(self, index: int, action: object) -> StepResult:
-        return unpack_step(self._streams[index].call(self.envs[index].step, action))
+        return contract.unpack_step(self._streams[index].call(self.envs[index].step, action))
 
     def _check(self, name: str, observation: Arrays, reward: np.ndarray | None = None) -> None:
         group = self.groups.by_name[name]
-        if fault := find_fault(group.spec.observation, reward, observation):
+        if fault := contract.find_fault(group.spec.observation, reward, observation):
             index, place = divmod(fault[0][0], len(group.agents))
             agent = self.groups.agents(self._swapped[index])[name][place]
             raise Fault(f"for {agent}, {fault[1]}" if self.groups.multi_agent else fault[1], index)

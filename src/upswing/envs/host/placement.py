@@ -15,6 +15,7 @@ from upswing.core.machine import available_cores
 from upswing.envs.adapters.base import OpenEnv
 from upswing.envs.contract import Fault, Pool, locating_faults
 from upswing.envs.host.independence import Disturbance
+from upswing.envs.host.lendable_pool import LendablePool
 from upswing.envs.host.restarts import AT_THE_START, Restarts
 from upswing.envs.host.shards import LocalShard, Shard, WorkerShard
 from upswing.envs.host.split_pool import Arrangement, SplitPool
@@ -32,11 +33,13 @@ _ONE_COPY = (
     "If only one copy can exist, use num_envs=1. To give each its own port or file, add an argument named copy_index "
     "to its constructor."
 )
+_PASS_THE_CLASS = "Pass its class, and upswing will try each in a process of its own."
 # About what a worker's messages add to each step.
 _MESSAGE_SECONDS = 1.5e-4
 # Below this for a step of all envs, one worker fewer is worth more than the safety of stepping none of them here.
 _QUICK_STEP_SECONDS = 1e-2
 _COMPARED_STEPS, _COMPARED_SECONDS = 5, 0.25
+Warn = Callable[[str], None]
 
 
 @dataclass
@@ -48,15 +51,15 @@ class Placement:
     step_seconds: float = 0.0
     """How long one step of one copy takes, if it was timed."""
     has_spare_cores: bool = True
+    lender: LendablePool | None = None
+    """Training's only copy. Such an env may be unable to exist twice, so evaluation borrows it."""
     _forced: Literal["apart", "here"] | None = None
     """Where copies that disturb each other must go: each in a process of its own, or all in this one."""
     _compared: set[Arrangement] = field(default_factory=set)
     """The arrangements in which the copies were seen not to disturb each other."""
     _instance_is_closed: bool = False
 
-    def open_pool(
-        self, num_envs: int, steps: int = _COMPARED_STEPS, warn: Callable[[str], None] | None = None
-    ) -> SplitPool:
+    def open_pool(self, num_envs: int, steps: int = _COMPARED_STEPS, warn: Warn | None = None) -> SplitPool:
         """A pool whose copies have been seen, for up to `steps` steps, not to disturb each other."""
         env, tried_parallel, fault = self.env, False, ""
         warn = warn or (lambda message: logging.getLogger("upswing").warning(f"{env.name}: {message}"))
@@ -78,12 +81,8 @@ class Placement:
             elif self._forced == "apart" and tried_parallel:
                 self._forced = "here"
             else:
-                remedy = (
-                    _ONE_COPY if env.maker else "Pass its class, and upswing will try each in a process of its own."
-                )
-                raise EnvError(
-                    f"{env.name} cannot be used. {_DISTURB} They share a variable or a file.{fault} {remedy}"
-                )
+                problem = f"{env.name} cannot be used. {_DISTURB} They share a variable or a file.{fault}"
+                raise EnvError(f"{problem} {_ONE_COPY if env.maker else _PASS_THE_CLASS}")
         if verdict == "unrepeatable" and not self._compared:
             warn(UNREPEATABLE)
         if verdict and self._forced:
@@ -91,6 +90,10 @@ class Placement:
         if verdict:
             self._compared.add(pool.arrangement)
         return pool
+
+    def for_training(self, pool: SplitPool) -> Pool:
+        self.lender = LendablePool(pool) if pool.num_envs == 1 and self.env.can_be_copied else None
+        return self.lender or pool
 
     def make_copies(self, num_envs: int) -> SplitPool:
         """A pool of `num_envs` copies, or of as many as the env already holds, which have not been compared."""

@@ -3,7 +3,6 @@
 import logging
 
 from upswing.envs.contract import Fault
-from upswing.settings.run import EnvSettings
 
 AT_THE_START = "at the start"
 
@@ -14,10 +13,6 @@ class Restarts:
         self.possible = possible
         self.allowed, self.count = allowed, 0
         self._lines: list[str] = []
-
-    @classmethod
-    def of(cls, settings: EnvSettings, possible: bool) -> "Restarts":
-        return cls(settings.env_restarts if possible else 0, possible)
 
     def spend(self, fault: Fault, env: str, when: str) -> None:
         """Count a restart for this fault, or raise it."""

@@ -46,41 +46,32 @@ class SplitPool:
 
     def reset(self, seeds: Seeds, active: Flags | None = None) -> GroupArrays:
         self._seed = seeds[0] or 0
-        self._call("reset", lambda envs: (seeds[envs], None if active is None else active[envs]))
-        return _concatenate(self._answers(_observations, seeds))
+        return _concatenate(self._ask("reset", seeds, active, recover=_observations, seeds=seeds))
 
     def step(self, actions: GroupArrays, active: Flags | None = None) -> Step:
-        for shard in self._shards:
-            shard.call("step", self._select(actions, shard.envs), None if active is None else active[shard.envs])
-        return _concatenate(self._answers(Step.dropping))
+        return _concatenate(self._ask("step", actions, active, recover=Step.dropping))
 
     def take_info(self) -> InfoTotals:
-        self._call("take_info")
         totals = InfoTotals()
-        for part in self._answers():
+        for part in self._ask("take_info"):
             totals.merge(part)
         return totals
 
     def save(self) -> list[str] | None:
-        self._call("save")
-        parts = self._answers()
+        parts = self._ask("save")
         return None if parts[0] is None else [state for part in parts for state in part]
 
     def restore(self, states: list[str]) -> None:
-        self._call("restore", lambda envs: (states[envs],))
-        self._answers()
+        self._ask("restore", states)
 
     def renew(self, active: Flags) -> None:
-        self._call("renew", lambda envs: (active[envs],))
-        self._answers(_observations)
+        self._ask("renew", active, recover=_observations)
 
     def episode_start(self) -> EpisodeStart:
-        self._call("episode_start")
-        return self._answers()[0]
+        return self._ask("episode_start")[0]
 
     def reset_to(self, start: EpisodeStart) -> GroupArrays:
-        self._call("reset_to", lambda envs: (start,))
-        return self._answers(_observations)[0]
+        return self._ask("reset_to", start, recover=_observations)[0]
 
     def close(self) -> None:
         with contextlib.ExitStack() as closing:
@@ -88,11 +79,13 @@ class SplitPool:
                 shard.begin_closing()
                 closing.callback(shard.close)
 
-    def _call(self, method: str, arguments: Callable[[slice], tuple[object, ...]] = lambda envs: ()) -> None:
+    def _ask(self, method: str, *args: object, recover: Recover | None = None, seeds: Seeds | None = None) -> list[Any]:
+        """Call a method of every shard's pool, with that shard's rows of each argument."""
         for shard in self._shards:
-            shard.call(method, *arguments(shard.envs))
+            shard.call(method, *(args if len(self._shards) == 1 else (self._rows(x, shard.envs) for x in args)))
+        return self._answers(recover, seeds)
 
-    def _answers(self, recover: Recover | None = None, seeds: Seeds | None = None) -> list[Any]:
+    def _answers(self, recover: Recover | None, seeds: Seeds | None = None) -> list[Any]:
         """Each shard's answer. Without `recover`, no new env could answer in a crashed one's place."""
         answers = []
         for shard in self._shards:
@@ -120,14 +113,12 @@ class SplitPool:
             except Fault as again:
                 fault = again
 
-    def _select(self, actions: GroupArrays, envs: slice) -> GroupArrays:
-        if len(self._shards) == 1:
-            return actions
-        selected = {}
-        for name, arrays in actions.items():
-            agents = len(self.groups.by_name[name].agents)
-            selected[name] = {key: array[envs.start * agents : envs.stop * agents] for key, array in arrays.items()}
-        return selected
+    def _rows(self, value: Any, envs: slice) -> object:
+        if isinstance(value, dict):
+            return {name: self._rows(part, envs) for name, part in value.items()}
+        # A group has a row for each agent in each env.
+        per_env = 0 if value is None else len(value) // self.num_envs
+        return value[envs.start * per_env : envs.stop * per_env] if per_env else None
 
 
 def _observations(observations: GroupArrays, num_envs: int) -> GroupArrays:

@@ -1,21 +1,23 @@
-"""A policy as one ONNX file, which needs only onnxruntime and NumPy."""
+"""Exporting a policy as one ONNX file, which needs only onnxruntime and NumPy."""
 
 import contextlib
 import dataclasses
 import importlib
 import json
 import logging
-import os
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from urllib.parse import quote
 
 import jax
 import numpy as np
+from jaxtyping import Array
 
 from upswing.core.errors import StorageError, UpswingError, describe_exception, import_extra
 from upswing.core.spaces import MASK, MASK_KEY, MEMORY, Leaf
+from upswing.core.types import PathLike
 from upswing.maths.kernels import standard_operations
 from upswing.networks.policy import Policy, decide
 from upswing.networks.team import Team
@@ -28,7 +30,7 @@ _CHECKED_ROWS = 64
 _OPSET = 18
 
 
-def export_onnx(policy: Policy | Team, path: str | os.PathLike[str]) -> None:
+def export_onnx(policy: Policy | Team, path: PathLike) -> None:
     """Write the deterministic policy. Inputs and outputs have the names, shapes and dtypes of the spaces' leaves.
 
     A team is one file for each group, with the group's name before the suffix.
@@ -58,7 +60,7 @@ def _convert(policy: Policy) -> bytes:
     inputs, outputs = (side.values() for side in ports(policy))
     frozen = jax.device_get(policy)
 
-    def act(*arrays: Any) -> list[Any]:
+    def act(*arrays: Array) -> list[Array | None]:
         view = {leaf.name: array for leaf, array in zip(inputs, arrays, strict=True)}
         actions, memory = frozen.decide(view | ({MASK: view[MASK] > 0} if policy.masked else {}))
         return [memory if leaf.name == MEMORY else actions[leaf.name] for leaf in outputs]
@@ -80,7 +82,7 @@ def _convert(policy: Policy) -> bytes:
 
 @contextlib.contextmanager
 def _quiet_converter() -> Iterator[None]:
-    """It logs warnings about its own inner values, and leaves a handler on the root logger."""
+    """Silence the converter's warnings about its own values, and remove the handler it leaves on the root logger."""
     handlers, inner = list(logging.root.handlers), logging.getLogger("onnx_ir")
     level = inner.level
     inner.setLevel(logging.ERROR)
@@ -112,7 +114,7 @@ def _unused(name: str, taken: dict[str, Leaf]) -> str:
 
 
 def _check_converter() -> None:
-    """jax2onnx needs Flax, which lags behind new JAX releases, and would report that as a fault of the network."""
+    """Check that Flax imports. It lags behind new JAX releases, and jax2onnx would blame the network for that."""
     try:
         importlib.import_module("flax.nnx")
     except ImportError as error:
@@ -122,20 +124,20 @@ def _check_converter() -> None:
         ) from error
 
 
-def _give_interface(onnx: Any, graph: Any, policy: Policy) -> None:
+def _give_interface(onnx: ModuleType, graph: Any, policy: Policy) -> None:
     """Join both ends of the graph to the env's own names, dtypes and offsets."""
     make, (inputs, outputs) = onnx.helper, ports(policy)
     # The converter's own names, such as in_0, could clash with a user's keys.
     onnx.compose.add_prefix_graph(graph, "upswing/", inplace=True)
 
-    def port(name: str, leaf: Any) -> Any:
+    def port(name: str, leaf: Leaf) -> Any:
         element = make.np_dtype_to_tensor_dtype(np.dtype(leaf.dtype))
         return make.make_tensor_value_info(name, element, ["batch", *leaf.shape])
 
     for inner, (name, leaf) in zip(graph.input, inputs.items(), strict=True):
         source, nodes = name, []
         if np.any(origin := policy.encoder.origins.get(leaf.name, 0)):
-            # As in `act`: the offset goes before the digits do.
+            # As in `act`: subtract the offset in float64, before the cast to float32 loses digits.
             wide, stored, source = (f"upswing/{part}/{name}" for part in ("wide", "origin", "centred"))
             graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(origin, np.float64), stored))
             nodes = [make.make_node("Cast", [name], [wide], to=onnx.TensorProto.DOUBLE)]
@@ -159,6 +161,7 @@ def _give_interface(onnx: Any, graph: Any, policy: Policy) -> None:
 
 
 def _verify(session: Any, policy: Policy) -> None:
+    """Raise unless the exported model gives the policy's actions on sample inputs."""
     (inputs, outputs), view = ports(policy), sample_views(policy, _CHECKED_ROWS)
     if policy.masked:
         view[MASK] = np.random.default_rng(0).random((_CHECKED_ROWS, policy.action_layout.options)) < 0.8
