@@ -41,7 +41,7 @@ def test_vmapped_seeds_match_single_runs_and_one_diverging_stops_no_other(tmp_pa
         for ours, theirs in zip(*map(jax.tree.leaves, (upswing.load_policy(result.folder), alone)), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-4)
     path, header, tensors = Checkpoint.read(tmp_path / "seed-1" / "checkpoint.safetensors")
-    tensors["learner.algorithm.optimisers.main.mean"] *= np.nan
+    tensors["learner.all.algorithm.optimisers.main.mean"] *= np.nan
     write_tensors(path, "checkpoint", 1, header, tensors)
     results = upswing.resume_seeds(tmp_path, 3 * ROLLOUT, vmap=True, progress=False)
     assert [bool(result.error) for result in results] == [False, True, False]
