@@ -160,7 +160,7 @@ def test_an_env_that_cannot_be_drawn_is_named_and_leaves_no_file(command, tmp_pa
 def test_help_imports_no_jax():
     code = """
 import contextlib, sys, upswing.cli.main as cli
-for words in [["--help"], *([name, "--help"] for name in cli.COMMANDS)]:
+for words in [["--help"], *([name, "--help"] for name in cli.commands())]:
     with contextlib.suppress(SystemExit):
         cli.run(words)
 print(sorted({"jax", "numpy", "gymnasium"} & set(sys.modules)))

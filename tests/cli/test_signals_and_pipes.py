@@ -15,15 +15,15 @@ from upswing.training.signals import stop_signals, uninterrupted
 
 TALKATIVE = """
 import sys
-from upswing.cli import main, report
+from upswing.cli import comparing, main
 
-def run(options):
+def report(parser, words):
     for stream in (sys.stdout, sys.stderr):
         print("λ" * 100_000, file=stream)
     with open(sys.argv[-1], "w") as file:
         file.write(str(file.fileno()))
 
-report.run = run
+comparing.report = report
 main.main()
 """
 

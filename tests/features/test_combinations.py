@@ -11,8 +11,8 @@ from gymnasium import spaces
 from probes import train as train_probe
 from small_runs import ROOT
 
-from upswing.cli import train
 from upswing.cli.flags import Parser
+from upswing.cli.training import add_train_flags
 from upswing.training.config import resolve_config
 
 EVERYTHING = {"memory": "gru", "frame_stack": 2, "noise_correlation": 0.5, "novelty_weight": 0.1}
@@ -49,5 +49,5 @@ def test_the_gallery_shows_the_command_that_was_run(name):
     page, parser = (ROOT / "docs" / "gallery.md").read_text(encoding="utf-8"), Parser("upswing train", "")
     assert f"upswing train {TASKS[name].words}\n" in page
     assert f"images/gallery/{name}.png" in page
-    train.declare(parser)
+    add_train_flags(parser)
     assert resolve_config(parser.read(shlex.split(TASKS[name].words))).algo.startswith("penalty-ppo")

@@ -8,7 +8,7 @@ from fake_envs import TINY, Counter
 from small_runs import same_arrays
 
 import upswing
-from upswing.cli.results import print_run
+from upswing.cli.training import print_run
 from upswing.storage.metrics import MetricsTable
 from upswing.storage.policy_file import read_origin
 from upswing.training.config import resolve_config

@@ -10,7 +10,7 @@ from fake_envs import TINY, Counter, Faulty
 from small_runs import ROLLOUT, SMALL, same_arrays, stop_at, train_small
 
 import upswing
-from upswing.cli.results import print_seeds
+from upswing.cli.training import print_seeds
 from upswing.core.pinned_files import source_of
 from upswing.jobs.job import SeedResult
 from upswing.storage import run_folder

@@ -1,1 +1,1 @@
-"""The command line. Each command is a module with a docstring for help, `declare(parser)` and `run(options)`."""
+"""The command line. Each command is a function that adds its flags, reads them and acts. Its docstring is its help."""

@@ -68,25 +68,16 @@ class Parser(argparse.ArgumentParser):
                 if f"--{setting.name}" not in self._option_string_actions:
                     _add_setting(group, setting, shown is None or setting.name in shown, defaults)
 
-    def add_settings_of(self, group: type) -> None:
-        for setting in settings_of(group).values():
-            _add_setting(self, setting, shown=True)
+    def add_settings(self, group: type, *names: str) -> None:
+        """Add a flag for each of the named settings of a class, or for all of them."""
+        for name in names or settings_of(group):
+            _add_setting(self, settings_of(group)[name], shown=True)
 
     def add_study_options(self) -> None:
         self.add_argument("--out", metavar="DIR", required=True, help="The folder to fill, or to continue.")
         self.add_argument("--workers", metavar="N", help="Runs at a time on this machine. Left out: one per core.")
         self.add_argument("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at this address.")
         self.add_argument("--quiet", action="store_true", help="Show no progress.")
-
-    def add_seeds_cluster(self) -> None:
-        # In a group of their own, these do not make a user's setting such as --schedule look like a typo.
-        group = self.add_argument_group("Several seeds on a cluster")
-        group.add_argument("--scheduler", metavar="ADDRESS", help="Run the seeds on the Dask cluster at this address.")
-        group.add_argument("--files", nargs="+", metavar="PATH", help="Data files that the env reads, to send there.")
-
-    def add_env_settings(self, *names: str) -> None:
-        for name in names:
-            _add_setting(self, settings_of(EnvSettings)[name], shown=True)
 
     def add_policy(self) -> None:
         self.add_argument("policy", metavar="DIR", help="A run folder, or a policy file such as DIR/best.safetensors.")
@@ -98,7 +89,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--seed", metavar="S", help="Chooses the episodes. (default: 0)")
         self.add_argument("--sample", action="store_true", help="Draw actions, in place of the deterministic ones.")
         self.add_argument("--max-steps", metavar="N", help=f"Cut an episode that does not end here. (default: {cap})")
-        self.add_env_settings("env_kwargs", "max_episode_steps", "opponent")
+        self.add_settings(EnvSettings, "env_kwargs", "max_episode_steps", "opponent")
 
     def read(self, words: list[str]) -> Table:
         """Parse a command line. A flag may be spelled with hyphens or with underscores."""

@@ -1,10 +1,9 @@
-"""The `upswing` command. JAX is imported only inside a command's `run`, so `--help` is quick."""
+"""The `upswing` command. JAX is imported only once a command has read its flags, so `--help` is quick."""
 
-import importlib
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import NoReturn
 
 import upswing
@@ -12,15 +11,13 @@ from upswing.core.errors import SettingError, UpswingError, nearest
 from upswing.core.streams import fill_closed_descriptors, safe_streams
 from upswing.training.signals import stop_signals
 
-COMMANDS = ("train", "resume", "evaluate", "play", "export", "check", "study", "report", "tune")
-
 
 def run(words: list[str]) -> int:
     """Run one command line, and give its exit code."""
     with safe_streams():
         try:
             with stop_signals():
-                code = _dispatch(words)
+                code = _dispatch(*words)
                 # A full disk may show only now.
                 sys.stdout.flush()
                 return code
@@ -40,29 +37,27 @@ def main() -> NoReturn:
     sys.exit(run(sys.argv[1:]))
 
 
-def _dispatch(words: list[str]) -> int:
+def commands() -> dict[str, Callable[..., int | None]]:
     # Whatever is imported before `stop_signals` is time in which Ctrl-C prints a traceback.
+    from upswing.cli.comparing import report, study, tune
+    from upswing.cli.playing import check, evaluate, export, play
+    from upswing.cli.training import resume, train
+
+    return {one.__name__: one for one in (train, resume, evaluate, play, export, check, study, report, tune)}
+
+
+def _dispatch(name: str = "--help", *words: str) -> int:
     from upswing.cli.flags import Parser
 
-    if not words or words[0] in ("-h", "--help"):
-        print(_overview())
-        return 0
-    if words[0] == "--version":
+    if command := commands().get(name):
+        return command(Parser(f"upswing {name}", command.__doc__), list(words)) or 0
+    if name in ("-h", "--help"):
+        print("usage: upswing COMMAND [options]\n\nPolicy-gradient reinforcement learning on JAX.\n\ncommands:")
+        for one in commands().values():
+            print(f"  {one.__name__:<10}{one.__doc__}")
+        print("\nTry `upswing train Pendulum-v1`, or `upswing COMMAND --help`.")
+    elif name == "--version":
         print(f"upswing {upswing.__version__}")
-        return 0
-    if words[0] not in COMMANDS:
-        raise SettingError(f"There is no command '{words[0]}'. {nearest(words[0], COMMANDS)}")
-    command = _command(words[0])
-    parser = Parser(f"upswing {words[0]}", command.__doc__)
-    command.declare(parser)
-    return command.run(parser.read(words[1:])) or 0
-
-
-def _command(name: str) -> ModuleType:
-    return importlib.import_module(f"upswing.cli.{name}")
-
-
-def _overview() -> str:
-    lines = [f"  {name:<10}{_command(name).__doc__}" for name in COMMANDS]
-    usage = "usage: upswing COMMAND [options]\n\nPolicy-gradient reinforcement learning on JAX.\n\ncommands:"
-    return "\n".join([usage, *lines, "", "Try `upswing train Pendulum-v1`, or `upswing COMMAND --help`."])
+    else:
+        raise SettingError(f"There is no command '{name}'. {nearest(name, commands())}")
+    return 0

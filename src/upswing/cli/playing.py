@@ -1,0 +1,75 @@
+"""The commands that use a trained policy or try out an env: `evaluate`, `play`, `export` and `check`."""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+import upswing
+from upswing.cli.flags import Parser
+from upswing.settings.run import EnvSettings
+
+
+def evaluate(parser: Parser, words: list[str]) -> None:
+    """Score a policy on fresh episodes."""
+    parser.add_policy()
+    parser.add_episodes(default=100, cap="10000, and only if the env is endless")
+    parser.add_argument("--num-envs", metavar="N", help="Copies that play at once. (default: 10; 1 if the run had 1)")
+    parser.add_settings(EnvSettings, "workers", "env_restarts")
+    parser.add_argument("--json", action="store_true", help="Print JSON, with mean_return and returns.")
+    options = parser.read(words)
+    as_json = options.pop("json", False)
+    # What an env prints must not end up in the JSON.
+    with contextlib.redirect_stdout(sys.stderr):
+        result = upswing.evaluate(**options)
+    summary = {"mean_return": result.mean_return, "standard_error": result.standard_error}
+    print(json.dumps(summary | dataclasses.asdict(result)) if as_json else f"mean return {result}")
+
+
+def play(parser: Parser, words: list[str]) -> None:
+    """Watch a policy in a window, or record it."""
+    parser.add_policy()
+    parser.add_argument("--video", metavar="FILE", help="Write a .gif or an .mp4, and open no window.")
+    parser.add_episodes(default=1, cap=1000)
+    options = parser.read(words)
+    print(f"mean return {upswing.play(**options)}")
+    if "video" in options:
+        print(f"video {options['video']}")
+
+
+def export(parser: Parser, words: list[str]) -> None:
+    """Write a policy as one ONNX file."""
+    parser.add_policy()
+    parser.add_argument("--onnx", metavar="FILE", required=True, help="The file to write, ending in .onnx.")
+    options = parser.read(words)
+    from upswing.inference.export.onnx import onnx_files, ports
+
+    policy = upswing.load_policy(options["policy"], allow_code=options.get("allow_code", False))
+    upswing.export_onnx(policy, options["onnx"])
+    for file, own in onnx_files(policy, Path(options["onnx"])).items():
+        print(file)
+        for side, leaves in zip(("input", "output"), ports(own), strict=True):
+            for name, leaf in leaves.items():
+                print(f"{side:<8}{name}: {leaf.dtype}[{', '.join(map(str, ('batch', *leaf.shape)))}]")
+
+
+def check(parser: Parser, words: list[str]) -> int:
+    """Say what is wrong with an env, how to fix it, and how fast it is."""
+    parser.add_argument("env", metavar="ENV", help="A Gymnasium id, package.module:Name or file.py:Name.")
+    parser.add_argument("--steps", metavar="N", help="Random steps to take, for at most 10 s. (default: 5000)")
+    parser.add_argument(
+        "--num-envs", metavar="N", help="Copies to try side by side; 1 if only one can exist. (default: 2)"
+    )
+    parser.add_settings(EnvSettings, "env_kwargs", "max_episode_steps", "observation_keys", "action_masks")
+    parser.add_settings(EnvSettings, "sharing", "central_critic", "self_play")
+    options = parser.read(words)
+    report = upswing.check(**options)
+    for level, message in report.findings:
+        print(f"{level}: {message}")
+    if report.ok:
+        print(f"speed: {report.steps_per_second:,.0f} steps/s ({report.steps:,} steps, {report.episodes:,} episodes)")
+        if report.compiled:
+            print("That is one step per call. Training compiles whole rollouts of a JAX env, and is far faster.")
+    print(f"{report.env} {'can' if report.ok else 'cannot'} be trained on{'' if report.ok else ' yet'}.")
+    return 0 if report.ok else 1
