@@ -9,7 +9,7 @@ from small_runs import ROOT, python
 import upswing
 from upswing.analysis import plots
 from upswing.analysis.gather import gather
-from upswing.analysis.study_plots import curves
+from upswing.analysis.plots import curves
 from upswing.analysis.summary import Summary
 from upswing.cli import main as cli
 

@@ -15,8 +15,7 @@ from upswing.training.config import resolve_config
 
 pytest.importorskip("optuna")
 from upswing.studies.default_space import default_space
-from upswing.studies.search import Search, Trial
-from upswing.studies.search_space import Dimension, dimensions
+from upswing.studies.search import Dimension, Search, Trial, dimensions
 
 SPACE = {"learning_rate": {"low": 1e-3, "high": 0.3, "log": True}, "gamma": [0.5, 0.99]}
 

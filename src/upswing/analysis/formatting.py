@@ -27,7 +27,7 @@ def interval(estimate: Estimate) -> str:
 
 
 def shortened(name: str, most: int = 44) -> str:
-    """A name for a figure. A long one loses its middle, because names that fraction a start differ at their end."""
+    """A name for a figure. A long one loses its middle, because names that share a start differ at their end."""
     name = " ".join(name.split())
     return name if len(name) <= most else f"{name[: most // 2 - 1]}…{name[-most // 2 :]}"
 

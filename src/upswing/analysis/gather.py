@@ -49,7 +49,8 @@ def gather(folders: Sequence[Path]) -> tuple[str, list[Arm], AnalysisSettings]:
     arms, thresholds, random_returns = [], dict[str, float](), dict[str, float]()
     for root, index in studies.items():
         # One study may call an env Tank, and another tank.py:Tank.
-        names, prefix = _short_names({entry.env for entry in index.entries}), _distinct_name(root, found)
+        names = _short_names({entry.env for entry in index.entries})
+        prefix = root.name if sum(other.name == root.name for other in found) == 1 else str(root)
         for arm in (_arm(root, entry) for entry in index.entries if entry.seeds):
             arms.append(arm._replace(env=names[arm.env], variant=f"{prefix}: {arm.variant}"))
         thresholds = {names[env]: value for env, value in index.analysis.thresholds.items()} | thresholds
@@ -83,10 +84,6 @@ def _search(folder: Path) -> Iterator[Path]:
         is_trials = child.name == "trials" and (folder / TUNING).exists()
         if child.is_dir() and not (child.is_symlink() or child.name.startswith(".") or is_trials):
             yield from _search(child)
-
-
-def _distinct_name(root: Path, others: list[Path]) -> str:
-    return root.name if sum(other.name == root.name for other in others) == 1 else str(root)
 
 
 def _arm(root: Path, entry: StudyEntry) -> Arm:

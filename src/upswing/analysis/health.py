@@ -6,13 +6,12 @@ from dataclasses import fields
 import numpy as np
 
 from upswing.analysis.formatting import number
-from upswing.analysis.records import SMOOTHED_EPISODES, trailing_mean
+from upswing.analysis.records import SMOOTHED_EPISODES, Columns, trailing_mean
 from upswing.analysis.remarks import on_constant_inputs
 from upswing.analysis.returns import without_spikes
 from upswing.core.types import Table
 from upswing.settings.algorithms import BUILT_IN, AlgorithmSettings, PenaltySettings, built_in_behind
 
-Columns = dict[str, np.ndarray]
 _LEAST_UPDATES = 8
 _MANY_TERMINATIONS = 0.1
 

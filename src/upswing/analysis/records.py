@@ -71,7 +71,7 @@ class RunRecord:
 def read_record(folder: Path, seed: int) -> RunRecord:
     """Read a run's folder. A run that cannot be read counts as failed, so that it does not hide the others."""
     try:
-        summary = run_folder.read_summary(folder) if (folder / run_folder.SUMMARY).exists() else {}
+        summary = run_folder.summary_so_far(folder)
         if summary.get("outcome") == "failed":
             return RunRecord(folder, seed, "failed", summary["error"], code=summary.get("code"))
         if not run_folder.has_ended(summary):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from upswing.analysis import caveats, plots, study_plots
+from upswing.analysis import caveats, plots
 from upswing.analysis.formatting import as_csv, render
 from upswing.analysis.gather import differing, gather, is_run
 from upswing.analysis.records import SMOOTHED_EPISODES
@@ -52,9 +52,7 @@ def report(*folders: PathLike, out: PathLike | None = None, **analysis: object) 
         raise SettingError("Name at least one folder to report on.")
     paths, chosen = [Path(folder).expanduser() for folder in folders], parse_analysis(analysis)
     target = Path(out).expanduser() if out else paths[0] if len(paths) == 1 else Path("report")
-    if len(paths) > 1 or target.resolve() != paths[0].resolve():
-        _refuse_results(target)
-    _refuse_other_files(target)
+    _check_target(target, is_source=len(paths) == 1 and target.resolve() == paths[0].resolve())
     if len(paths) == 1 and is_run(paths[0]):
         if chosen:
             raise SettingError(f"{min(chosen)} is for comparing runs, and {paths[0]} is a single run.")
@@ -75,14 +73,14 @@ def _write(summary: Summary, out: Path) -> Report:
             write_atomically(out / FIGURES / f"{name}.{kind}", content)
         return drawn["svg"]
 
-    figures: dict[str | None, list[bytes]] = {None: [save("overall", study_plots.overall, overall)] if overall else []}
+    figures: dict[str | None, list[bytes]] = {None: [save("overall", plots.overall, overall)] if overall else []}
     for task in summary.tasks[:_MOST_DRAWN_ENVS]:
         name = unused(slug(task.env), names)
         if any(row.scored or row.curves for row in task.rows.values()):
             figures[task.env] = [
-                save(f"{name}-steps", study_plots.curves, task, False),
-                save(f"{name}-time", study_plots.curves, task, True),
-                save(f"{name}-scores", study_plots.scores, task),
+                save(f"{name}-steps", plots.curves, task, False),
+                save(f"{name}-time", plots.curves, task, True),
+                save(f"{name}-scores", plots.scores, task),
             ]
     records = [(row.arm, record) for row in summary.rows for record in row.arm.records]
     warnings = [sentence for row in summary.rows for sentence in caveats.of_row(row)]
@@ -140,14 +138,12 @@ def _table(summary: Summary, comparisons: list[Comparison]) -> list[Table]:
     return rows
 
 
-def _refuse_results(target: Path) -> None:
-    if is_run(target) or (target / INDEX).exists():
+def _check_target(target: Path, is_source: bool) -> None:
+    """Refuse to replace the user's files, or the report of results other than those being reported on."""
+    page, holds_results = target / run_folder.REPORT, is_run(target) or (target / INDEX).exists()
+    if holds_results and not is_source:
         raise StorageError(f"{target} is a run or a study with a report of its own. Choose another --out.")
-
-
-def _refuse_other_files(target: Path) -> None:
-    page = target / run_folder.REPORT
-    ours = is_run(target) or (target / INDEX).exists() or (page.is_file() and _MARK in page.read_bytes())
+    ours = holds_results or (page.is_file() and _MARK in page.read_bytes())
     for path in () if ours else (page, target / SUMMARY_TABLE, target / run_folder.CURVE):
         if path.exists():
             raise StorageError(f"{path} is not upswing's, and the report would replace it. Choose another --out.")

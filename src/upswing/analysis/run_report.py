@@ -37,7 +37,7 @@ _MOST_GROUPS, _MOST_OWN_METRICS = 6, 24
 def write_run_report(folder: Path, out: Path) -> list[str]:
     """Write the report on the run in `folder` into `out`. Gives sentences on what looks unhealthy."""
     settings, metrics = read_config(folder / run_folder.CONFIG), read_metrics(folder).arrays()
-    summary = run_folder.read_summary(folder) if (folder / run_folder.SUMMARY).exists() else {}
+    summary = run_folder.summary_so_far(folder)
     env = summary.get("env") or references.short_name(settings["env"])
     title = f"{env}, {references.short_name(settings['algo'])}, seed {settings['seed']}"
     curve = plots.as_bytes(plots.learning_curve(metrics, title), "png")

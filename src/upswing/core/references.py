@@ -24,7 +24,6 @@ _imported: dict[Path, tuple[dict[Path, bytes], ModuleType]] = {}
 
 
 def is_reference(text: str) -> bool:
-    """Whether `text` has the form of a reference."""
     location, _, name = text.rpartition(":")
     return bool(location) and all(part.isidentifier() for part in name.split("."))
 

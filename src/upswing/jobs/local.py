@@ -41,7 +41,7 @@ class LocalExecutor:
 
     def collect(self, on_progress: OnProgress) -> SeedResult:
         result = self._wait_for_result(on_progress)
-        if _may_mix_versions(self._uncollected[result.folder]):
+        if self._uncollected[result.folder].may_mix_versions():
             raise SettingError(
                 "A file that the runs depend on was changed while they ran, so they were stopped. Run the command "
                 "again: to continue if you undo the change, or to start those runs afresh if you keep it."
@@ -56,7 +56,7 @@ class LocalExecutor:
             child.connection.close()
         for child in self._jobs_taken:
             child.stop(_SAVING_SECONDS)
-        for job in filter(_may_mix_versions, self._uncollected.values()):
+        for job in filter(Job.may_mix_versions, self._uncollected.values()):
             run_folder.clear(job.folder, keep_config=True)
 
     def _dispatch(self) -> None:
@@ -100,11 +100,6 @@ class LocalExecutor:
     def _stop(self, child: Child, seconds: float = 1) -> str:
         del self._jobs_taken[child]
         return child.stop(seconds)
-
-
-def _may_mix_versions(job: Job) -> bool:
-    """Whether an exact job's file has changed, so that the run may have read either version of it."""
-    return job.exact and job.files.have_changed()
 
 
 def serve(connection: Connection) -> None:

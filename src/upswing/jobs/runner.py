@@ -92,11 +92,10 @@ def open_executor(workers: int | None, scheduler: Scheduler, vmap: bool = False)
     if workers and scheduler is not None:
         raise SettingError("Give workers or scheduler, not both: a cluster does one run on each of its threads.")
     with connect(scheduler) as client:
-        executor: Executor
         if client is not None:
             from upswing.jobs.cluster import ClusterExecutor
 
-            executor = ClusterExecutor(client)
+            executor: Executor = ClusterExecutor(client)
         elif vmap:
             executor = VmappedExecutor()
         else:

@@ -15,8 +15,7 @@ from upswing.core import references
 from upswing.core.errors import SettingError, UpswingError
 from upswing.core.machine import available_cores
 from upswing.core.types import EnvLike, PathLike, Table
-from upswing.jobs.files import JobFiles, data_files
-from upswing.jobs.job import Job, SeedResult
+from upswing.jobs.job import Job, JobFiles, SeedResult, data_files
 from upswing.jobs.runner import Scheduler, connect, open_executor, open_runner
 from upswing.jobs.seed_folders import SeedFolders
 from upswing.settings.fields import Setting
@@ -69,7 +68,7 @@ def train_seeds(
         folders = SeedFolders(parent, range(resolved.run.seed, resolved.run.seed + count), resources)
         folders.prepare(resolved, overwrite)
         objects = resolved.unnamed()
-        jobs = [Job(x, objects, files=_files_of(x, objects, data) if client else JobFiles()) for x in folders.seeds]
+        jobs = [_job(folder, objects, data, client) for folder in folders.seeds]
         return _run(jobs, folders, resolved, vmap, client, progress, changed=False)
 
 
@@ -105,8 +104,7 @@ def resume_seeds(
         # The folder may also hold seeds of another env, from before an overwrite.
         stored = [read_config(run_folder.config_to_run(folder)) | changes for folder in paths]
         objects = {k: v for k, v in config.unnamed().items() if all(one.get(k) == stored[0].get(k) for one in stored)}
-        sent = changes | objects
-        jobs = [Job(x, sent, files=_files_of(x, sent, data) if client else JobFiles()) for x in folders.seeds]
+        jobs = [_job(folder, changes | objects, data, client) for folder in folders.seeds]
         return _run(jobs, folders, config, vmap, client, progress, changed=bool(changes))
 
 
@@ -132,18 +130,18 @@ def _check(config: Config, count: int, vmap: bool | None, scheduler: Scheduler, 
     return source.name, vmap
 
 
-def _files_of(folder: Path, changes: Table, data: tuple[Path, ...]) -> JobFiles:
-    """The files that a cluster needs for one seed. Local processes need no list, as they inherit the pinned code."""
-    file = run_folder.config_to_run(folder)
-    settings = {name: value for name, value in changes.items() if name != "accept_code_change"}
-    if file.name == run_folder.CONFIG and (folder / run_folder.CHECKPOINT).exists():
-        # A run that has started needs its warm start no longer, and it may be gone.
-        settings["warm_start"] = None
-    try:
-        return JobFiles.of(resumed_config(file, settings), data)
-    except UpswingError:
-        # This seed will fail on its worker, and the others can run.
-        return JobFiles()
+def _job(folder: Path, changes: Table, data: tuple[Path, ...], client: Scheduler) -> Job:
+    """One seed's job. Only a cluster needs a list of its files, as local processes inherit the pinned code."""
+    if client is not None:
+        file = run_folder.config_to_run(folder)
+        settings = {name: value for name, value in changes.items() if name != "accept_code_change"}
+        if file.name == run_folder.CONFIG and (folder / run_folder.CHECKPOINT).exists():
+            # A run that has started needs its warm start no longer, and it may be gone.
+            settings["warm_start"] = None
+        # After an error this seed will fail on its worker, and the others can run.
+        with contextlib.suppress(UpswingError):
+            return Job(folder, changes, files=JobFiles.of(resumed_config(file, settings), data))
+    return Job(folder, changes)
 
 
 def _run(

@@ -101,8 +101,9 @@ class MetricsWriter:
         logged = len(table) if event_files(folder) else 0
         next_step = int(table.columns["step"][logged - 1]) + 1 if logged else 0
         self._events = _EventFile(folder, next_step) if tensorboard else None
-        for index in range(logged, len(table)) if self._events else ():
-            self._write_event(index, table.columns["seconds"][-1] - table.columns["seconds"][index])
+        if self._events:
+            for row in map(table.row, range(logged, len(table))):
+                self._events.write(row, seconds_ago=table.columns["seconds"][-1] - row["seconds"])
 
     def rewrite(self) -> None:
         self._width = len(self.table.columns)
@@ -116,7 +117,8 @@ class MetricsWriter:
         else:
             with writing(self.path), self.path.open("ab") as file:
                 file.write(_as_csv([self._cells(-1)]))
-        self._write_event(-1)
+        if self._events:
+            self._events.write(self.table.row(-1))
 
     def sync(self) -> None:
         """Flush the rows to the disk, so that the checkpoint that follows is never ahead of them."""
@@ -130,10 +132,6 @@ class MetricsWriter:
     def _cells(self, index: int) -> list[str]:
         values = self.table.row(index).values()
         return ["" if math.isnan(v) else f"{v:.0f}" if v.is_integer() and abs(v) < 1e15 else f"{v:.9g}" for v in values]
-
-    def _write_event(self, index: int, seconds_ago: float = 0.0) -> None:
-        if self._events:
-            self._events.write(self.table.row(index), time.time() - seconds_ago)
 
 
 class _EventFile:
@@ -152,8 +150,8 @@ class _EventFile:
             self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
             self._records.write(start.SerializeToString())
 
-    def write(self, row: dict[str, float], wall_time: float) -> None:
-        event = self._event(wall_time=wall_time, step=int(row.pop("step")))
+    def write(self, row: dict[str, float], seconds_ago: float = 0.0) -> None:
+        event = self._event(wall_time=time.time() - seconds_ago, step=int(row.pop("step")))
         for name, value in row.items():
             if not math.isnan(value):
                 event.summary.value.add(tag=name, simple_value=value)

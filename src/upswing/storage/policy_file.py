@@ -124,9 +124,8 @@ def _unpack(
 def sample_views(policy: Policy, rows: int) -> Arrays:
     """A fixed batch of centred views that is spread like what the policy was trained on."""
     rng, encoder = np.random.default_rng(0), jax.device_get(policy.encoder)
-    boxes = encoder.moments.mean + np.sqrt(encoder.moments.variance) * rng.normal(
-        size=(rows, encoder.moments.mean.size)
-    )
+    mean, deviation = encoder.moments.mean, np.sqrt(encoder.moments.variance)
+    boxes = mean + deviation * rng.normal(size=(rows, mean.size))
     ranges = {image.name: own for image, own in zip(encoder.image_leaves, encoder.ranges, strict=True)}
     sample = policy.history.begin(encoder.centred(encoder.layout.zeros(rows)))
     for leaf in encoder.layout.leaves:
@@ -162,6 +161,5 @@ def _respond(policy: Policy, observation: Arrays, stored_outputs: Array | None) 
     """The network's outputs, and the action. That comes from the stored outputs, so no near tie can flip it."""
     with jax.default_matmul_precision("highest"):
         outputs, _ = policy.outputs(observation)
-    return outputs, policy.to_env(
-        policy.distribution_from(outputs if stored_outputs is None else stored_outputs).mode()
-    )
+    distribution = policy.distribution_from(outputs if stored_outputs is None else stored_outputs)
+    return outputs, policy.to_env(distribution.mode())

@@ -162,20 +162,22 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def write_summary(folder: Path, summary: Table) -> None:
-    """Write summary.json, with its format version."""
     write_atomically(folder / SUMMARY, json.dumps({"format_version": SUMMARY_VERSION, **summary}, indent=2).encode())
 
 
 def read_summary(folder: Path) -> Table:
-    """Read summary.json, and check its format version."""
+    path = folder / SUMMARY
     try:
-        summary = json.loads((folder / SUMMARY).read_bytes())
+        summary = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise StorageError(
-            f"Cannot read {folder / SUMMARY}: {error}. `{resume_command(folder)}` rewrites it."
-        ) from error
-    check_version(folder / SUMMARY, summary.get("format_version"), SUMMARY_VERSION)
+        raise StorageError(f"Cannot read {path}: {error}. `{resume_command(folder)}` rewrites it.") from error
+    check_version(path, summary.get("format_version"), SUMMARY_VERSION)
     return summary
+
+
+def summary_so_far(folder: Path) -> Table:
+    """The run's summary, which is empty if it has written none."""
+    return read_summary(folder) if (folder / SUMMARY).exists() else {}
 
 
 def has_ended(summary: Table) -> bool:
@@ -186,7 +188,7 @@ def has_ended(summary: Table) -> bool:
 def record_failure(folder: Path, error: str) -> None:
     """Mark a run as failed when it could not do so itself, because it never started or its process died."""
     with contextlib.suppress(StorageError), locked(folder):
-        earlier = read_summary(folder) if (folder / SUMMARY).exists() else {}
+        earlier = summary_so_far(folder)
         # If the run here was about to be replaced, the failure is not its own.
         if not has_ended(earlier) and not (folder / NEXT_CONFIG).exists():
             write_summary(folder, earlier | {"outcome": "failed", "error": error})

@@ -41,9 +41,8 @@ def write_video(path: Path, frames: Iterator[np.ndarray], rate: float) -> None:
         stride = math.ceil(rate / _FASTEST_GIF)
         kept = itertools.islice(frames, None, None, stride)
         images = (Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE) for frame in kept)
-        next(images).save(
-            partial, save_all=True, append_images=images, duration=10 * round(100 * stride / rate), loop=0
-        )
+        milliseconds = 10 * round(100 * stride / rate)
+        next(images).save(partial, save_all=True, append_images=images, duration=milliseconds, loop=0)
 
 
 def _of_one_size(frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:

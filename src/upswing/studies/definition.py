@@ -12,7 +12,7 @@ from upswing.analysis.summary import check_names
 from upswing.core import references
 from upswing.core.errors import SettingError, UpswingError, nearest
 from upswing.core.types import EnvLike, PathLike, Table
-from upswing.jobs.files import data_files
+from upswing.jobs.job import data_files
 from upswing.jobs.seeds import SEED_COUNT
 from upswing.settings.algorithms import DEFAULT_ALGORITHM
 from upswing.settings.analysis import AnalysisSettings, parse_analysis
@@ -82,7 +82,8 @@ def _expand(table: Table, title: str, folder: Path, overrides: Table) -> Study:
                 raise SettingError('score_episodes is 0. Raise it, or put score = "training" under [analysis].')
             recipes[label, variant] = Recipe.checked(config, files)
         except UpswingError as error:
-            raise SettingError(f"In the variant '{variant}' on {label}: {error}{_grid_hint(str(error))}") from error
+            hint = ". To try several values, put the list in a [grid] table." if " cannot be [" in str(error) else ""
+            raise SettingError(f"In the variant '{variant}' on {label}: {error}{hint}") from error
     return Study(str(own.get("title", title)), recipes, seeds, AnalysisSettings(**analysis))
 
 
@@ -96,7 +97,7 @@ def _envs(listed: object, folder: Path) -> dict[str, EnvLike]:
     }
     if len(envs) < len(listed):
         raise SettingError("envs names one env twice.")
-    if any(not (isinstance(env, str | EnvSpec) or callable(env)) for env in envs.values()):
+    if not all(isinstance(env, str | EnvSpec) or callable(env) for env in envs.values()):
         raise SettingError(
             "Each of envs is an id, an EnvSpec, file.py:Name, a class or a factory, so that every run has its own."
         )
@@ -216,7 +217,3 @@ def _shown(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return references.short_name(value) if callable(value) else str(value)
-
-
-def _grid_hint(message: str) -> str:
-    return ". To try several values, put the list in a [grid] table." if " cannot be [" in message else ""

@@ -11,8 +11,7 @@ from upswing.core.fingerprint import Fingerprint
 from upswing.core.types import Table
 from upswing.core.user_files import stated_code_behind
 from upswing.envs.registry import find_spec
-from upswing.jobs.files import JobFiles, modules_of_objects
-from upswing.jobs.job import Job
+from upswing.jobs.job import Job, JobFiles, modules_of_objects
 from upswing.settings.run import PATH_SETTINGS, without_incidentals
 from upswing.storage import run_folder
 from upswing.storage.config_file import write_config

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from upswing.analysis.report import Report, report
-from upswing.core.errors import StorageError
 from upswing.core.types import PathLike, Table
 from upswing.jobs.runner import Scheduler, open_executor, open_runner
 from upswing.storage import run_folder
@@ -50,7 +49,7 @@ def run_study(wanted: Study, root: Path, workers: int | None, scheduler: Schedul
         ]
         for folder, _, _ in runs:
             set_damage_aside(folder)
-        missing = [run for run in runs if not _has_ended(run[0])]
+        missing = [run for run in runs if not run_folder.has_ended(run_folder.summary_so_far(run[0]))]
         title = f"{len(missing)} {'more ' * (len(missing) < len(runs))}run{'s' * (len(missing) != 1)}"
         steps = sum(recipe.config.run.steps for _, recipe, _ in missing)
         with open_runner(open_executor(workers, scheduler), title, steps, progress) as runner:
@@ -89,18 +88,10 @@ def _updated_index(wanted: Study, earlier: list[StudyEntry], root: Path) -> Stud
     return StudyIndex(wanted.title, wanted.analysis, entries + retired)
 
 
-def _has_ended(folder: Path) -> bool:
-    try:
-        return run_folder.has_ended(run_folder.read_summary(folder))
-    except StorageError:
-        return False
-
-
 def _warn_of_uneven_presets(wanted: Study) -> None:
     tuned: dict[str, dict[str, bool]] = {}
     for (env, variant), recipe in wanted.recipes.items():
-        config = recipe.config
-        tuned.setdefault(env, {})[variant] = bool(config.preset)
+        tuned.setdefault(env, {})[variant] = bool(recipe.config.preset)
     for env, variants in tuned.items():
         if len(set(variants.values())) > 1:
             names = ", ".join(variant for variant, has_preset in variants.items() if has_preset)

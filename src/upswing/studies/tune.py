@@ -17,7 +17,7 @@ from upswing.analysis.summary import Row
 from upswing.core import references
 from upswing.core.errors import SettingError, UpswingError, import_extra
 from upswing.core.types import EnvLike, PathLike, Table
-from upswing.jobs.files import data_files
+from upswing.jobs.job import data_files
 from upswing.jobs.runner import Runner, Scheduler, open_executor, open_runner
 from upswing.jobs.seeds import SEED_COUNT
 from upswing.settings.analysis import AnalysisSettings
@@ -35,8 +35,7 @@ from upswing.training.config import resolve_config
 from upswing.training.train import given_settings
 
 if TYPE_CHECKING:
-    from upswing.studies.search import Search
-    from upswing.studies.search_space import Dimension
+    from upswing.studies.search import Dimension, Search
 
 BEST, TRIALS_TABLE = "best.toml", "trials.csv"
 _NO_EXTRA_FILES = {"report": False, "tensorboard": False}
@@ -78,8 +77,7 @@ def tune(
 ) -> Tuning:
     """Search until `out` holds `trials` trials of up to `seeds` seeds each. Settings that you give stay fixed."""
     import_extra("optuna", "tune", "Tuning")
-    from upswing.studies.search import Search, Trial
-    from upswing.studies.search_space import dimensions, read_space
+    from upswing.studies.search import Search, Trial, dimensions, read_space
 
     counts = {"trials": trials, "seeds": seeds, "fresh_seeds": fresh_seeds}
     trials, seeds, fresh_seeds = (dataclasses.replace(SEED_COUNT, name=n).parse(v) for n, v in counts.items())
@@ -136,7 +134,7 @@ def tune(
 
 def _usable_default_space(base: Recipe, recipe_for: RecipeFor) -> tuple[Table, dict[str, str]]:
     """The default space without the settings whose range this run would refuse, and why each is left out."""
-    from upswing.studies.search_space import dimensions
+    from upswing.studies.search import dimensions
 
     space, left_out = default_space(base.config)
     for name, dimension in dimensions(space, base.config).items():
