@@ -144,7 +144,7 @@ def test_a_hook_that_nothing_calls_is_refused():
         resolve_config({"env": "Acrobot-v1", "algo": Stopping})
 
 
-def test_optaxs_adam_takes_the_steps_that_ours_does():
+def test_adam_takes_the_same_steps_on_each_part_as_on_the_flat_vector():
     settings = ONE_STEP | {"epochs": 5, "minibatch_size": 8, "max_grad_norm": 0.5, "critic_learning_rate": 0.003}
     ours, theirs = (
         update(PPO(**settings, optimiser=x), AGENT)[0] for x in ("adam", functools.partial(optax.adam, eps=1e-5))

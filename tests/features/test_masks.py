@@ -13,7 +13,8 @@ from probes import DISCRETE, OWN, SEPARATE, forward, make_agent, make_rollout, s
 from scipy import special, stats
 
 import upswing
-from upswing.algorithms.parts.batch import diagnostics, make_batch
+from upswing.algorithms.parts.batch import make_batch
+from upswing.algorithms.parts.terms import diagnostics
 from upswing.algorithms.penalty_ppo import PenaltyPPO
 from upswing.core.seeding import Stream, stream_key
 from upswing.core.spaces import MASK

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from upswing.maths.adam import AdamState, adam_step
+from upswing.maths.adam import adam_state, adam_step, clip_norm
 from upswing.maths.trust_region import backtrack, conjugate_gradient, natural_step
 
 SIZE = 6
@@ -60,10 +60,10 @@ def test_backtracking_takes_the_first_acceptable_fraction():
 def test_adam_matches_the_papers_algorithm(epsilon, max_norm):
     rng = np.random.default_rng(0)
     found = expected = rng.normal(size=SIZE)
-    state, mean, square = AdamState.start(SIZE), 0, 0
+    state, mean, square = adam_state(np.float32(found)), 0, 0
     for time in range(1, 101):
         gradient = rng.normal(0.3, 1, SIZE) * (time != 1)
-        found, state = jax.jit(adam_step)(found, gradient, state, 0.01, epsilon, max_norm)
+        found, state = jax.jit(adam_step)(found, clip_norm(np.float32(gradient), max_norm), state, 0.01, epsilon)
         if max_norm and np.linalg.norm(gradient) > max_norm:
             gradient = gradient * max_norm / np.linalg.norm(gradient)
         mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2

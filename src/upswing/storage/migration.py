@@ -34,14 +34,26 @@ def _from_version_1(tensors: Tensors, wanted: Tensors) -> Tensors:
     for name, like in wanted.items():
         # A run with one agent had no group names.
         own = re.sub(r"^(\w+)\.all\.", r"\1.", name) if "episodes.returns" in tensors else name
-        candidates = own, *(own.replace(present, former) for present, former in _FORMER_NAMES)
-        if found := next((candidate for candidate in candidates if candidate in migrated), None):
+        if found := _stored_as(own, migrated):
             array = migrated.pop(found)
             # Host envs' readings were kept as float32.
             is_widened = (array.dtype, like.dtype) == (np.float32, np.float64)
             migrated[name] = array.astype(np.float64) if is_widened else array
+        elif found := _stored_as(re.sub(r"\.count$", ".bias", own), migrated):
+            migrated[name] = _adam_steps(migrated.pop(found), like)
         elif _ZERO_IF_ABSENT.search(name):
             migrated[name] = np.zeros_like(like)
         elif (variance := own.replace(_REWARD_LIMIT, ".rewards.moments.variance")) in tensors:
             migrated[name] = np.full_like(like, np.sqrt(tensors[variance][0]))
     return migrated
+
+
+def _stored_as(name: str, tensors: Tensors) -> str | None:
+    candidates = name, *(name.replace(present, former) for present, former in _FORMER_NAMES)
+    return next((candidate for candidate in candidates if candidate in tensors), None)
+
+
+def _adam_steps(bias: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """Version 1 kept Adam's β₁ᵗ and β₂ᵗ, perhaps for each parameter: first the actor's, and last the critic's."""
+    steps = np.log(np.maximum(np.ravel(bias[1]), 1e-37)) / np.log(np.float32(0.999))
+    return np.round([steps[0], steps[-1], 0][: like.size]).astype(like.dtype).reshape(like.shape)

@@ -1,4 +1,4 @@
-"""Optimising an agent's parameters as one flat vector, with our Adam or with any of Optax's optimisers."""
+"""Optimising an agent's parameters with Adam on one flat vector, or with any Optax optimiser on each part."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -6,13 +6,14 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree, Scalar, ScalarLike
 
 from upswing.algorithms.parts.batch import Batch
 from upswing.algorithms.parts.terms import Term
 from upswing.core import references
-from upswing.maths.adam import AdamState, Vector, adam_step, clip_norm
+from upswing.maths.adam import Vector, adam_state, adam_step, clip_norm
 from upswing.networks.agent import PARTS, Agent
 from upswing.settings.algorithms import AlgorithmSettings
 
@@ -49,34 +50,38 @@ class Step(NamedTuple):
     loss_at: Callable[[Vector], Scalar]
 
 
-class Adam(NamedTuple):
-    """With `pausable`, a part whose learning rate is 0 keeps its moments as they are."""
+class FlatAdam(NamedTuple):
+    """The default. If `pausable`, each part counts its own steps, and keeps its moments while its rate is 0."""
 
     settings: AlgorithmSettings
     parameters: Parameters
     pausable: bool
 
-    def init(self) -> AdamState:
-        return AdamState.start(self.parameters.vector.size, self.pausable)
+    def init(self) -> optax.ScaleByAdamState:
+        state = adam_state(self.parameters.vector)
+        return state._replace(count=jnp.zeros(len(self.parameters.names), jnp.int32)) if self.pausable else state
 
-    def step(self, state: AdamState, step: Step) -> tuple[Vector, AdamState]:
-        rate, limits = self._rate_of_each(step.rates), (self.settings.adam_epsilon, self.settings.max_grad_norm)
+    def step(self, state: optax.ScaleByAdamState, step: Step) -> tuple[Vector, optax.ScaleByAdamState]:
+        rate, limit, epsilon = self._by_part(step.rates), self.settings.max_grad_norm, self.settings.adam_epsilon
         if not self.pausable:
-            return adam_step(step.vector, step.gradient, state, rate, *limits)
-        vector, moved = adam_step(step.vector, step.gradient * (rate > 0), state, rate, *limits)
-        return vector, _where(rate > 0, moved, state)
+            return adam_step(step.vector, clip_norm(step.gradient, limit), state, rate, epsilon)
+        gradient = clip_norm(step.gradient * (rate > 0), limit)
+        each = [adam_step(step.vector, gradient, state._replace(count=count), rate, epsilon) for count in state.count]
+        moments = _where(rate > 0, each[0][1][1:], state[1:])
+        counts = state.count + (jnp.array(step.rates) > 0)
+        return self._by_part([vector for vector, _ in each]), optax.ScaleByAdamState(counts, *moments)
 
-    def _rate_of_each(self, rates: Sequence[ScalarLike]) -> Array:
-        """The learning rate of each parameter, or one scalar if they all have the same."""
+    def _by_part(self, values: Sequence[ScalarLike]) -> Array:
+        """For each parameter, the value of its part. It stays a scalar if all the parts have the same one."""
         sizes = [sum(leaf.size for leaf in jax.tree.leaves(part)) for part in self.parameters.trees]
-        each = jnp.asarray(rates[0])
-        for index in range(1, len(rates)):
-            if sizes[index] and any(rates[index] is not earlier for earlier in rates[:index]):
-                each = jnp.where(jnp.arange(sum(sizes)) < sum(sizes[:index]), each, rates[index])
+        each = jnp.asarray(values[0])
+        for index in range(1, len(values)):
+            if sizes[index] and any(values[index] is not earlier for earlier in values[:index]):
+                each = jnp.where(jnp.arange(sum(sizes)) < sum(sizes[:index]), each, values[index])
         return each
 
 
-class Optax(NamedTuple):
+class OptaxByPart(NamedTuple):
     """One Optax optimiser for each part. It sees the part's own pytree, as layer-wise optimisers need to.
 
     A part whose learning rate is 0 keeps its weights and its optimiser's state as they are.
@@ -84,15 +89,13 @@ class Optax(NamedTuple):
 
     settings: AlgorithmSettings
     parameters: Parameters
-    make: Callable[[ScalarLike], PyTree]
+    make: Callable[[ScalarLike], optax.GradientTransformation]
 
     def init(self) -> dict[str, PyTree]:
         parts = zip(self.parameters.names, self.parameters.trees, strict=True)
         return {name: self.make(self.settings.learning_rate).init(x) for name, x in parts if jax.tree.leaves(x)}
 
     def step(self, state: dict[str, PyTree], step: Step) -> tuple[Vector, dict[str, PyTree]]:
-        import optax
-
         parts, state = list(self.parameters.unflatten(step.vector)), dict(state)
         gradients = self.parameters.unflatten(clip_norm(step.gradient, self.settings.max_grad_norm))
         for index, name in enumerate(self.parameters.names):
@@ -111,10 +114,10 @@ class Optax(NamedTuple):
         return _flatten(parts), state
 
 
-def create_optimiser(settings: AlgorithmSettings, parameters: Parameters, pausable: bool) -> Adam | Optax:
+def create_optimiser(settings: AlgorithmSettings, parameters: Parameters, pausable: bool) -> FlatAdam | OptaxByPart:
     if settings.optimiser == "adam":
-        return Adam(settings, parameters, pausable)
-    return Optax(settings, parameters, references.load(settings.optimiser))
+        return FlatAdam(settings, parameters, pausable)
+    return OptaxByPart(settings, parameters, references.load(settings.optimiser))
 
 
 def _where(condition: Array, chosen: PyTree, other: PyTree) -> PyTree:

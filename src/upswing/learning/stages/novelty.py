@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar, ScalarLike
+from optax import ScaleByAdamState
 
 from upswing.core.rollout import Rollout
 from upswing.core.stored import stored
 from upswing.learning.stages import Context, Proceed
-from upswing.maths.adam import AdamState, adam_step
+from upswing.maths.adam import adam_state, adam_step
 from upswing.maths.returns import RewardScaler
 from upswing.maths.statistics import mean_weights, weighted_mean
 from upswing.networks.agent import Agent
@@ -28,7 +29,7 @@ class Novelty(NamedTuple):
 
     target: Network
     predictor: Network
-    optimiser: AdamState
+    optimiser: ScaleByAdamState
     scaler: RewardScaler
 
     @classmethod
@@ -37,8 +38,7 @@ class Novelty(NamedTuple):
         target, predictor = (
             (builder.normalised_mlp(size, [_WIDTH, _WIDTH]), builder.dense(_WIDTH, _CODE, 1)) for _ in range(2)
         )
-        count = sum(leaf.size for leaf in jax.tree.leaves(predictor))
-        return cls(target, predictor, AdamState.start(count), RewardScaler.empty(lanes))
+        return cls(target, predictor, adam_state(ravel_pytree(predictor)[0]), RewardScaler.empty(lanes))
 
     def reward(
         self, encoder: Encoder, rollout: Rollout, gamma: ScalarLike, key: PRNGKeyArray
@@ -56,9 +56,9 @@ class Novelty(NamedTuple):
         def error(vector: Array, rows: Array | slice) -> Array:
             return jnp.mean(jnp.square(_apply(rebuild(vector), states[rows]) - code[rows]), axis=1)
 
-        def step(state: tuple[Array, AdamState], rows: Array) -> tuple[tuple[Array, AdamState], None]:
+        def step(state: tuple[Array, ScaleByAdamState], rows: Array) -> tuple[tuple[Array, ScaleByAdamState], None]:
             gradient = jax.grad(lambda vector: weighted_mean(error(vector, rows), mean_weights(weight[rows])))(state[0])
-            return adam_step(state[0], gradient, state[1], _LEARNING_RATE, 1e-8, None), None
+            return adam_step(state[0], gradient, state[1], _LEARNING_RATE, 1e-8), None
 
         errors = error(start, slice(None))
         mean = weighted_mean(errors, weight)
