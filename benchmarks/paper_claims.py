@@ -20,7 +20,7 @@ import upswing
 from upswing.analysis.formatting import interval, number
 from upswing.analysis.records import read_record
 from upswing.analysis.statistics import Estimate, difference, mean_of_means
-from upswing.envs.tasks.pendulum import Pendulum
+from upswing.envs.tasks.classic import Pendulum
 from upswing.storage.study_folder import StudyIndex
 
 STATES, CONTINUATIONS, EPISODE, FAR = 200, 16, 200, 700

@@ -11,7 +11,7 @@ from fake_jax_envs import JaxCounter
 import upswing
 from upswing.core.errors import EnvError
 from upswing.envs.compiled.tracing import TracedEnv
-from upswing.envs.tasks import Pendulum
+from upswing.envs.tasks.classic import Pendulum
 
 COURSE = {"level": 1.0}
 

@@ -11,7 +11,7 @@ from scipy import stats
 
 from upswing.envs.compiled.tracing import TracedEnv
 from upswing.envs.open import open_env
-from upswing.envs.tasks import BUILT_IN
+from upswing.envs.tasks.classic import BUILT_IN
 from upswing.settings.run import EnvSettings
 
 COUNT = 1000

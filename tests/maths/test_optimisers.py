@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from upswing.maths.adam import adam_state, adam_step, clip_norm
+from upswing.algorithms.parts.optimisers import adam_state, adam_step, clip_norm
 from upswing.maths.trust_region import backtrack, conjugate_gradient, natural_step
 
 SIZE = 6

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from upswing.core.spaces import Layout
-from upswing.maths.reward_limit import RewardLimit, cut_rewards
+from upswing.maths.outliers import RewardLimit, cut_rewards
 from upswing.networks.encoder import Encoder
 
 ROWS, ROLLOUTS = 256, 12

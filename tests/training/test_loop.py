@@ -201,7 +201,7 @@ assert jax.config.jax_compilation_cache_dir is None
 
 
 def test_text_in_the_report_stays_text(tmp_path):
-    (tmp_path / "<b>$x^$&.py").write_text("from upswing.envs.tasks import Pendulum")
+    (tmp_path / "<b>$x^$&.py").write_text("from upswing.envs.tasks.classic import Pendulum")
     run = train_small(f"{tmp_path / '<b>$x^$&.py'}:Pendulum", out=tmp_path / "run", report=True, max_episode_steps=200)
     page = (run.folder / "report.html").read_text()
     assert "&lt;b&gt;$x^$&amp;.py" in page

@@ -12,8 +12,7 @@ from upswing.algorithms.parts.optimisers import Parameters
 from upswing.algorithms.parts.phase import Phase
 from upswing.algorithms.parts.terms import diagnostics, mean_kl, with_critic_loss
 from upswing.core.rollout import Rollout
-from upswing.maths.adam import Vector
-from upswing.maths.trust_region import backtrack, natural_step
+from upswing.maths.trust_region import Vector, backtrack, natural_step
 from upswing.networks.agent import Agent
 from upswing.settings.algorithms import TRPOSettings
 

@@ -19,7 +19,7 @@ from upswing.envs.adapters.vector import VectorAdapter, is_vector_env
 from upswing.envs.host.shards import START_SECONDS
 from upswing.envs.maker import Maker, close_env
 from upswing.envs.registry import OWN_ENVS, find_spec
-from upswing.envs.tasks import BUILT_IN
+from upswing.envs.tasks.classic import BUILT_IN
 from upswing.settings.run import EnvSettings
 
 ADAPTERS: tuple[tuple[Callable[[object], bool], type[OpenEnv]], ...] = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
 from upswing.core.errors import EnvError, SettingError
 from upswing.core.spaces import MASK, MASK_KEY, Arrays, Layout
@@ -32,11 +32,7 @@ class AgentSpec:
 
     @classmethod
     def of(
-        cls,
-        observation: spaces.Space,
-        action: spaces.Space,
-        settings: EnvSettings,
-        find_mask: Callable[[], MaskSource | None],
+        cls, observation: Space, action: Space, settings: EnvSettings, find_mask: Callable[[], MaskSource | None]
     ) -> "AgentSpec":
         """Read the two spaces. `find_mask` is asked only if a mask could apply and the observation has none."""
         actions, keys, hidden = Layout.of(action, "action"), settings.observation_keys, settings.critic_keys
@@ -60,22 +56,8 @@ class AgentSpec:
                 arrays[leaf.name][:] = np.reshape(leaf.low, leaf.shape)
         return arrays | {MASK: np.ones((lanes, self.action.options), bool)} if self.mask else arrays
 
-    def write(
-        self,
-        env: object,
-        observation: object,
-        info: object,
-        into: Arrays,
-        lane: int,
-        ended: bool = False,
-        state: object = None,
-    ) -> None:
-        """Copy one step into a row of a batch. An episode's last step needs no mask. `state` is the last leaf."""
-        if state is None:
-            self.observation.write(observation, into, lane)
-        else:
-            Layout(self.observation.leaves[:-1]).write(observation, into, lane)
-            Layout(self.observation.leaves[-1:]).write(state, into, lane)
+    def write_mask(self, env: object, observation: object, info: object, into: Arrays, lane: int, ended: bool) -> None:
+        """Copy one step's action mask into a row of a batch. An episode's last step needs none."""
         if self.mask and (mask := self.find_mask(env, observation, info, ended)) is not None:
             into[MASK][lane] = self.action.read_mask(mask)
             if not (ended or self.action.allows_any(into[MASK][lane])):

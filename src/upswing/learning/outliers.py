@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Scalar
 
 from upswing.core.rollout import Rollout
 from upswing.core.spaces import Arrays
-from upswing.maths.reward_limit import cut_rewards
+from upswing.maths.outliers import cut_rewards
 from upswing.networks.agent import Agent
 from upswing.networks.encoder import Encoder
 from upswing.networks.vision import Range, channel_extremes

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from upswing.core.types import Table
-from upswing.settings.fields import Code, setting
+from upswing.settings.fields import Code, load_code, setting
 
 ENV_SETTINGS = ("env", "eval_env")
 CODE_SETTINGS = ("env", "algo", "network", "memory", "surrogate", "optimiser", "eval_env")
@@ -113,6 +113,9 @@ class NetworkSettings:
     learn_std: bool = setting(True, "Learn that standard deviation.")
     normalise_observations: bool = setting(True, "Give each Box feature zero mean and unit variance.")
     rescale_actions: bool = setting(True, "Map the policy's [-1, 1] onto each finite action range.")
+
+    def validate(self) -> None:
+        load_code("memory", self.memory, MEMORIES)
 
 
 def without_incidentals(settings: Table) -> Table:

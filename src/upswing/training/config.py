@@ -10,17 +10,9 @@ from upswing.core import references
 from upswing.core.errors import SettingError, nearest
 from upswing.core.types import EnvLike, PathLike, Table
 from upswing.settings.algorithms import DEFAULT_ALGORITHM, built_in_behind
-from upswing.settings.fields import Code, Group, load_code, parse_group, settings_of
+from upswing.settings.fields import Code, Group, parse_group, settings_of
 from upswing.settings.presets import preset_for
-from upswing.settings.run import (
-    ENV_SETTINGS,
-    INITIAL_STD,
-    MEMORIES,
-    RANDOM_OPPONENT,
-    EnvSettings,
-    NetworkSettings,
-    RunSettings,
-)
+from upswing.settings.run import ENV_SETTINGS, INITIAL_STD, RANDOM_OPPONENT, EnvSettings, NetworkSettings, RunSettings
 from upswing.storage.config_file import read_config, storable
 from upswing.training.registration import Registration
 
@@ -122,7 +114,7 @@ def resolve_config(given: Table, file: PathLike | None = None) -> Config:
     values = algorithm_type.network_defaults | values
     run, env_settings = build(RunSettings, values), build(EnvSettings, values)
     network, algorithm = build(NetworkSettings, values), build(algorithm_type, values)
-    load_code("memory", network.memory, MEMORIES)
+    network.validate()
     if not run.warm_start:
         network = dataclasses.replace(network, initial_std=network.initial_std or INITIAL_STD)
     elif "initial_std" not in chosen:

@@ -19,8 +19,7 @@ from upswing.storage.checkpoint import Checkpoint
 from upswing.storage.metrics import read_metrics
 from upswing.storage.run_folder import METRICS
 from upswing.training.config import Config
-from upswing.training.self_play import Snapshots
-from upswing.training.state import RunState
+from upswing.training.state import RunState, Snapshots
 
 
 @dataclass(frozen=True)

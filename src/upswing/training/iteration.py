@@ -65,7 +65,7 @@ def make_plan(engine: Engine, state: RunState) -> Plan:
 def collect_and_learn(
     collect: Callable[..., Collected], learn: Learn, learners: dict[str, LearnerState], envs: CollectorState, plan: Plan
 ) -> tuple[Collected, Updates]:
-    """Collect a rollout for each group, and update each group on its own. `lockstep.py` runs this under `vmap`."""
+    """Collect a rollout for each group, and update each group on its own. Vmapped seeds run this too."""
     policies = {name: learner.agent.policy for name, learner in learners.items()}
     if plan.opponent:
         policies[OPPONENT] = plan.opponent

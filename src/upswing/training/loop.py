@@ -232,8 +232,7 @@ class Loop:
         return True
 
     def _record_in(self, folder: Path) -> None:
-        name, clock = self.engine.env.name, self.engine.clock
-        self.recorder = Recorder(folder, self.config, self.code, name, self.table, clock, self._continues)
+        self.recorder = Recorder(folder, self.engine, self.code, self.table, self._continues)
         self.folder = folder
         self._resources.callback(self.recorder.metrics.close)
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from upswing.analysis.gap import Gap
 from upswing.collect.evaluate import Evaluation
-from upswing.core.clock import Clock
 from upswing.core.types import Table
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
@@ -14,10 +13,9 @@ from upswing.storage import run_folder
 from upswing.storage.config_file import write_config
 from upswing.storage.metrics import MetricsTable, MetricsWriter
 from upswing.storage.policy_file import write_policy
-from upswing.training.config import Config
 from upswing.training.delivery import Candidate, Delivery, PolicySelector
-from upswing.training.self_play import Snapshots
-from upswing.training.state import RunState
+from upswing.training.engine import Engine
+from upswing.training.state import RunState, Snapshots
 from upswing.training.user_code import UserCode
 
 
@@ -28,17 +26,9 @@ class Recorder:
     folder's lock.
     """
 
-    def __init__(
-        self,
-        folder: Path,
-        config: Config,
-        code: UserCode,
-        env_name: str,
-        table: MetricsTable,
-        clock: Clock,
-        continues: bool,
-    ) -> None:
-        self.folder, self.config, self.code, self.env_name, self.clock = folder, config, code, env_name, clock
+    def __init__(self, folder: Path, engine: Engine, code: UserCode, table: MetricsTable, continues: bool) -> None:
+        self.folder, self.code, self.env_name = folder, code, engine.env.name
+        self.config, self.clock = config, clock = engine.config, engine.clock
         # Old results are removed first, so that a kill cannot leave them beside the new settings.
         if continues:
             run_folder.remove(folder, *run_folder.RESULTS, run_folder.PEAK)

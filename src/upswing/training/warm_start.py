@@ -12,7 +12,7 @@ from upswing.core.errors import SettingError
 from upswing.core.spaces import Layout
 from upswing.learning.stages.rewards import RewardStatistics
 from upswing.learning.state import LearnerState
-from upswing.maths.reward_limit import RewardLimit
+from upswing.maths.outliers import RewardLimit
 from upswing.networks.policy import Policy
 from upswing.settings.run import MEMORIES
 from upswing.storage.checkpoint import Checkpoint

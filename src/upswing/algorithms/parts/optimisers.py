@@ -13,9 +13,28 @@ from jaxtyping import Array, PyTree, Scalar, ScalarLike
 from upswing.algorithms.parts.batch import Batch
 from upswing.algorithms.parts.terms import Term
 from upswing.core import references
-from upswing.maths.adam import Vector, adam_state, adam_step, clip_norm
+from upswing.core.stored import stored
+from upswing.maths.trust_region import Vector
 from upswing.networks.agent import PARTS, Agent
 from upswing.settings.algorithms import AlgorithmSettings
+
+stored("count", mu="mean", nu="square")(optax.ScaleByAdamState)
+
+
+def adam_state(parameters: Vector) -> optax.ScaleByAdamState:
+    return optax.scale_by_adam().init(parameters)
+
+
+def clip_norm(gradient: Vector, max_norm: ScalarLike | None) -> Vector:
+    return gradient if max_norm is None else optax.clip_by_global_norm(max_norm).update(gradient, ())[0]
+
+
+def adam_step(
+    parameters: Vector, gradient: Vector, state: optax.ScaleByAdamState, rate: ScalarLike, epsilon: ScalarLike
+) -> tuple[Vector, optax.ScaleByAdamState]:
+    """θ − α·m̂ / (√v̂ + ε). Each parameter may have its own learning rate α."""
+    direction, state = optax.scale_by_adam(eps=epsilon).update(gradient, state)
+    return parameters - rate * direction, state
 
 
 class Parameters:

@@ -10,9 +10,9 @@ from jaxtyping import Array, PRNGKeyArray, PyTree, Scalar, ScalarLike
 from upswing.algorithms.parts.batch import Batch
 from upswing.algorithms.parts.optimisers import Parameters, Step, create_optimiser
 from upswing.algorithms.parts.terms import Loss
-from upswing.maths.adam import Vector
 from upswing.maths.shuffle import shuffled_grid
 from upswing.maths.statistics import mean_weights
+from upswing.maths.trust_region import Vector
 from upswing.networks.agent import PARTS, Agent
 from upswing.settings.algorithms import AlgorithmSettings
 

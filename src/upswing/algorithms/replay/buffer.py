@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray, ScalarLike
 
 from upswing.core.rollout import Rollout
 from upswing.core.stored import stored
-from upswing.maths.reward_limit import cut_rewards
+from upswing.maths.outliers import cut_rewards
 
 
 @stored("rows", "filled", "next")

@@ -33,7 +33,8 @@ class GymnasiumPool(LocalPool):
                 terminated[index] = is_terminated = one_number(result[2], "terminated")
                 truncated[index] = is_truncated = one_number(result[3], "truncated")
                 done = bool(is_terminated or is_truncated)
-                spec.write(self.envs[index], result[0], result[4], final, index, done)
+                spec.observation.write(result[0], final, index)
+                spec.write_mask(self.envs[index], result[0], result[4], final, index, done)
             except Exception as error:
                 raise Fault.of(error, "step", index) from error
             if active is None:
@@ -46,7 +47,9 @@ class GymnasiumPool(LocalPool):
         return Step({ALL: transition}, terminated | truncated)
 
     def _write_reset(self, index: int, observation: object, info: Table, into: GroupArrays) -> None:
-        self.groups.by_name[ALL].spec.write(self.envs[index], observation, info, into[ALL], index)
+        spec = self.groups.by_name[ALL].spec
+        spec.observation.write(observation, into[ALL], index)
+        spec.write_mask(self.envs[index], observation, info, into[ALL], index, ended=False)
 
 
 class GymnasiumAdapter(OpenEnv):

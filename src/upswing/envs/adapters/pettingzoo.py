@@ -99,7 +99,9 @@ class PettingZooPool(LocalPool):
         # In a turn-based game made parallel, a player who waits has an empty mask, and its action is ignored.
         waits = getattr(getattr(self.envs[index], "aec_env", None), "agent_selection", agent) != agent
         try:
-            spec.write(None, observations[agent], infos.get(agent), into, lane, left or waits, state)
+            for leaf in spec.observation.leaves:
+                Layout((leaf,)).write(state if leaf.name == STATE else observations[agent], into, lane)
+            spec.write_mask(None, observations[agent], infos.get(agent), into, lane, left or waits)
         except EnvError as error:
             raise EnvError(f"for {agent}, {error}") from error
         if waits and spec.mask and not into[MASK][lane].any():

@@ -11,7 +11,7 @@ from upswing.envs.adapters.base import OpenEnv
 from upswing.envs.compiled.attributes import Attributes
 from upswing.envs.compiled.env import CompiledEnv
 from upswing.envs.contract import Fault, locating_faults
-from upswing.envs.tasks import BUILT_IN
+from upswing.envs.tasks.classic import BUILT_IN
 
 # One object per built-in task, so that a second run in this process traces nothing again.
 _built_in: dict[tuple[object, ...], CompiledEnv] = {}

@@ -8,10 +8,10 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar, ScalarLike
 from optax import ScaleByAdamState
 
+from upswing.algorithms.parts.optimisers import adam_state, adam_step
 from upswing.core.rollout import Rollout
 from upswing.core.stored import stored
 from upswing.learning.stages import Context, Proceed
-from upswing.maths.adam import adam_state, adam_step
 from upswing.maths.returns import RewardScaler
 from upswing.maths.statistics import mean_weights, weighted_mean
 from upswing.networks.agent import Agent

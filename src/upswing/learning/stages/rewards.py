@@ -8,8 +8,8 @@ from upswing.core.stored import stored
 from upswing.learning.outliers import worst_reward
 from upswing.learning.stages import Context, Proceed
 from upswing.learning.stages.focus import reward_unit
+from upswing.maths.outliers import HEADROOM, RewardLimit, cut_rewards
 from upswing.maths.returns import RewardScaler
-from upswing.maths.reward_limit import HEADROOM, RewardLimit, cut_rewards
 from upswing.networks.agent import Agent
 from upswing.networks.layers import Builder
 from upswing.networks.rewrite import scale_values
