@@ -24,8 +24,7 @@ from probes import (
 from upswing.core.clock import Clock
 from upswing.core.programs import persistent_cache
 from upswing.envs.spec import AgentSpec
-from upswing.learning.learner import Learner
-from upswing.learning.state import LearnerState
+from upswing.learning.learner import Learner, LearnerState
 from upswing.settings.run import NetworkSettings
 from upswing.training.config import resolve_config
 

@@ -62,5 +62,5 @@ def test_the_episode_runner_plays_anything_that_acts():
 
 def test_a_worker_imports_no_jax(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
-    modules = "upswing.envs.host.worker, upswing.envs.adapters.gymnasium, upswing.envs.adapters.pettingzoo"
+    modules = "upswing.envs.host.shards, upswing.envs.adapters.gymnasium, upswing.envs.adapters.pettingzoo"
     assert python(f"import sys, {modules}; print('jax' in sys.modules)").stdout == "False\n"

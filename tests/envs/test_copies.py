@@ -17,7 +17,7 @@ from upswing.core.errors import EnvError
 from upswing.envs.host.lendable_pool import LendablePool
 from upswing.envs.random_actions import random_group_actions
 from upswing.training.config import resolve_config
-from upswing.training.setup import open_engine
+from upswing.training.engine import open_engine
 
 EVALUATED = TINY | {"eval_every": 24, "eval_episodes": 2, "score_episodes": 2}
 ALONE = {"num_envs": 1}

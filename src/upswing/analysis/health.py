@@ -59,7 +59,7 @@ def findings(metrics: Columns, settings: Table, has_gap: bool = False) -> list[s
         return [f"A run of under {_LEAST_UPDATES} updates is too short to judge. Raise steps, or lower rollout_steps."]
     group = BUILT_IN.get(built_in_behind(settings) or "", AlgorithmSettings)
     algorithm = group(**{field.name: settings[field.name] for field in fields(group) if field.name in settings})
-    warm_up = np.searchsorted(metrics["step"], algorithm.idle_steps)
+    warm_up = np.searchsorted(metrics["step"], algorithm.reuse.warm_up)
     if updates - warm_up < _LEAST_UPDATES:
         return ["The run has hardly left its warm-up, in which the actor is still. Resume it, or lower warm_up_steps."]
     trained = {name: column[warm_up:] for name, column in metrics.items()}

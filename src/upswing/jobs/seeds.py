@@ -24,8 +24,8 @@ from upswing.storage import run_folder
 from upswing.storage.config_file import read_config
 from upswing.training.changes import resumed_config
 from upswing.training.config import Config, resolve_config
+from upswing.training.engine import open_engine
 from upswing.training.footprint import refuse_oversized
-from upswing.training.setup import open_engine
 from upswing.training.signals import stop_signals
 from upswing.training.train import given_settings
 from upswing.training.user_code import UserCode

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import jax
@@ -31,39 +32,28 @@ def _iterate(env: CompiledEnv, steps: int, learners: PyTree, envs: PyTree, plans
     return jax.vmap(functools.partial(collect_and_learn, collect, learn))(learners, envs, plans)
 
 
-class Lockstep:
-    """Advances the loops of several seeds together. The slice of a seed that has ended runs on, and is ignored."""
-
-    def __init__(self, loops: list[Loop]) -> None:
-        self._loops, self._clock, first = loops, Clock(), loops[0].config
-        if any(loop.config.stored() | {"seed": first.run.seed} != first.stored() for loop in loops):
-            raise SettingError("These seeds no longer have the same settings, so they cannot be vmapped.")
-        self._program = Program(_iterate, self._clock, *_collector(loops[0]).scan.static)
-        own = ((loop.state.learners, loop.state.collector) for loop in loops)
-        self._states = jax.tree.map(lambda *arrays: jnp.stack(arrays), *own)
-
-    def advance(self, running: list[Loop]) -> list[Callable[[], None]]:
-        """Run one iteration. For each `running` loop, give the call that has it accept the result, or raise."""
-        before = self._clock.seconds()
-        with self._clock.measure("learning"):
-            plans = jax.tree.map(lambda *arrays: np.stack(arrays), *(make_plan(x.engine, x.state) for x in self._loops))
-            scanned, updates = self._program(*self._states, plans)
-            self._states = {name: update.state for name, update in updates.items()}, scanned.state
+def _iterations(loops: list[Loop], running: Collection[Loop]) -> Iterator[PyTree]:
+    """Endless iterations of all the loops at once. The slice of one that is no longer `running` is ignored."""
+    clock, first = Clock(), loops[0].config
+    if any(loop.config.stored() | {"seed": first.run.seed} != first.stored() for loop in loops):
+        raise SettingError("These seeds no longer have the same settings, so they cannot be vmapped.")
+    program = Program(_iterate, clock, *_collector(loops[0]).scan.static)
+    states = jax.tree.map(lambda *arrays: jnp.stack(arrays), *((x.state.learners, x.state.collector) for x in loops))
+    while True:
+        before = clock.seconds()
+        with clock.measure("learning"):
+            plans = jax.tree.map(lambda *arrays: np.stack(arrays), *(make_plan(x.engine, x.state) for x in loops))
+            scanned, updates = program(*states, plans)
+            states = {name: update.state for name, update in updates.items()}, scanned.state
             outputs = jax.device_get((scanned, updates))
-        for part in ("learning", "compiling"):
-            for loop in running:
-                loop.engine.clock.add(part, self._clock.seconds()[part] - before[part])
-        return [functools.partial(_accept, loop, outputs, self._loops.index(loop)) for loop in running]
+        for part, loop in itertools.product(("learning", "compiling"), running):
+            loop.engine.clock.add(part, clock.seconds()[part] - before[part])
+        yield outputs
 
 
 def _collector(loop: Loop) -> CompiledCollector:
     assert isinstance(loop.engine.collector, CompiledCollector)
     return loop.engine.collector
-
-
-def _accept(loop: Loop, outputs: PyTree, index: int) -> None:
-    scanned, updates = jax.tree.map(operator.itemgetter(index), outputs)
-    loop.accept(*account(loop.engine, loop.state, _collector(loop).inspect(scanned, loop.state.step), updates))
 
 
 class VmappedExecutor:
@@ -101,12 +91,16 @@ class VmappedExecutor:
 
     def _train(self, running: dict[Path, Loop], on_progress: OnProgress) -> None:
         """Advance the loops together, and take each out of `running` as it ends."""
-        lockstep, accepts = Lockstep(list(running.values())), [lambda: None] * len(running)
-        while True:
+        loops = list(running.values())
+        # A resumed seed may be over before the first iteration.
+        for outputs in itertools.chain([None], _iterations(loops, running.values())):
             advanced = dict(running)
-            for (folder, loop), accept in zip(advanced.items(), accepts, strict=True):
+            for folder, loop in advanced.items():
                 try:
-                    accept()
+                    if outputs:
+                        scanned, updates = jax.tree.map(operator.itemgetter(loops.index(loop)), outputs)
+                        collected = _collector(loop).inspect(scanned, loop.state.step)
+                        loop.accept(*account(loop.engine, loop.state, collected, updates))
                     if outcome := loop.outcome:
                         self._results.append(SeedResult(folder, loop.finish(outcome).score))
                         del running[folder]
@@ -117,4 +111,3 @@ class VmappedExecutor:
             on_progress({folder: (loop.state.step, loop.recent_return) for folder, loop in advanced.items()})
             if not running:
                 return
-            accepts = lockstep.advance(list(running.values()))

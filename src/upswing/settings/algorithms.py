@@ -6,7 +6,7 @@ They stand apart from the algorithms so that `--help` and reports need no JAX. E
 import inspect
 import math
 from dataclasses import dataclass, fields, replace
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 from upswing.core import references
 from upswing.core.errors import SettingError, nearest
@@ -17,6 +17,14 @@ from upswing.settings.schedule import Schedule
 DEFAULT_ALGORITHM = "penalty-ppo"
 SURROGATES = ("clip", "kl-adaptive", "kl-fixed", "none")
 SURROGATE_ARGUMENTS = ("ratio", "advantage", "kl", "clip_range", "kl_weight")
+
+
+class SampleReuse(NamedTuple):
+    """How many old samples an algorithm keeps, how many an update draws, and how many it waits for at first."""
+
+    stored: int = 0
+    drawn: int = 0
+    warm_up: int = 0
 
 
 @dataclass(frozen=True)
@@ -67,19 +75,8 @@ class AlgorithmSettings:
         return ()
 
     @property
-    def stored_samples(self) -> int:
-        """How many samples of earlier rollouts it keeps."""
-        return 0
-
-    @property
-    def replayed_samples(self) -> int:
-        """How many of those one update draws."""
-        return 0
-
-    @property
-    def idle_steps(self) -> int:
-        """For how many of a run's first steps the actor stands still."""
-        return 0
+    def reuse(self) -> SampleReuse:
+        return SampleReuse()
 
     def for_run(self, steps: int) -> Self:
         """The settings with any defaults filled in that depend on the run's length."""
@@ -238,16 +235,9 @@ class ReplaySettings(PenaltySettings):
     )
 
     @property
-    def stored_samples(self) -> int:
-        return self.buffer_size
-
-    @property
-    def replayed_samples(self) -> int:
-        return self.update_ratio * self.num_envs * self.rollout_steps
-
-    @property
-    def idle_steps(self) -> int:
-        return self.warm_up_steps or 0
+    def reuse(self) -> SampleReuse:
+        drawn = self.update_ratio * self.num_envs * self.rollout_steps
+        return SampleReuse(self.buffer_size, drawn, self.warm_up_steps or 0)
 
     def for_run(self, steps: int) -> Self:
         wanted = self.warm_up_steps

@@ -47,9 +47,9 @@ def estimate_bytes(config: Config, layouts: AgentSpec, agents: int = 1) -> tuple
     widest = max((*widths, *critic_widths), default=0)
     # Observations are held raw twice, encoded twice and shuffled once, and a full-batch pass holds its activations.
     floats = 5 * features + 8 * actions + 32 + widest + passes * (features + actions + widest)
-    floats += (_COPIES_OF_A_REPLAYED_PATCH if algorithm.replayed_samples else _COPIES_OF_A_PATCH) * patches
+    floats += (_COPIES_OF_A_REPLAYED_PATCH if algorithm.reuse.drawn else _COPIES_OF_A_PATCH) * patches
     floats += sum(image.size for image in image_leaves)
-    samples = agents * (algorithm.num_envs * algorithm.rollout_steps + algorithm.replayed_samples)
+    samples = agents * (algorithm.num_envs * algorithm.rollout_steps + algorithm.reuse.drawn)
     layers = [layer for own in (widths, critic_widths) for layer in itertools.pairwise([features, *own, actions])]
     parameters = sum(a * b for a, b in layers)
     parameters += (1 if design.shared_trunk else 2) * sum(
@@ -57,7 +57,7 @@ def estimate_bytes(config: Config, layouts: AgentSpec, agents: int = 1) -> tuple
     )
     raw = frames * sum(leaf.size * leaf.working_dtype.itemsize for leaf in layouts.observation.leaves)
     memory = 4 * (widths[-1] if widths else features) * {"none": 0, "gru": 1}.get(str(network.memory), 2)
-    buffer = _COPIES_OF_A_BUFFER * algorithm.stored_samples * (2 * (raw + memory) + 4 * actions + 8)
+    buffer = _COPIES_OF_A_BUFFER * algorithm.reuse.stored * (2 * (raw + memory) + 4 * actions + 8)
     return 4 * floats * samples, 4 * _COPIES_OF_A_PARAMETER * parameters, buffer
 
 

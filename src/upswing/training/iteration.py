@@ -13,8 +13,7 @@ from upswing.core.clock import Clock
 from upswing.core.rollout import Rollout
 from upswing.core.seeding import Stream, stream_key
 from upswing.envs.groups import ALL, OPPONENT
-from upswing.learning.learner import Learned
-from upswing.learning.state import LearnerState
+from upswing.learning.learner import Learned, LearnerState
 from upswing.networks.policy import Policy
 from upswing.training.engine import Engine
 from upswing.training.state import RunState

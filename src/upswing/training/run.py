@@ -13,7 +13,7 @@ from upswing.collect.evaluate import Evaluation
 from upswing.core.errors import UpswingError
 from upswing.core.spaces import MASK, MASK_KEY, STATE, Arrays, Layout
 from upswing.core.types import Table
-from upswing.learning.state import LearnerState
+from upswing.learning.learner import LearnerState
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
 from upswing.training.delivery import Delivery

@@ -10,7 +10,7 @@ from upswing.collect.collector import CollectorState
 from upswing.collect.episodes import Episodes
 from upswing.core.clock import Clock
 from upswing.core.stored import stored
-from upswing.learning.state import LearnerState
+from upswing.learning.learner import LearnerState
 from upswing.networks.policy import Policy
 from upswing.storage.checkpoint import Checkpoint, write_checkpoint
 from upswing.storage.run_folder import SNAPSHOTS

@@ -11,10 +11,9 @@ from upswing.storage import run_folder
 from upswing.storage.checkpoint import Checkpoint
 from upswing.training.changes import check_stored_score, describe_changes, resumed_config
 from upswing.training.config import Config, resolve_config
-from upswing.training.engine import Engine
+from upswing.training.engine import Engine, open_engine
 from upswing.training.loop import Callback, Loop
 from upswing.training.run import Run
-from upswing.training.setup import open_engine
 from upswing.training.signals import stop_signals
 from upswing.training.user_code import UserCode
 

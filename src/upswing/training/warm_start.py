@@ -10,8 +10,8 @@ import numpy as np
 
 from upswing.core.errors import SettingError
 from upswing.core.spaces import Layout
+from upswing.learning.learner import LearnerState
 from upswing.learning.stages.rewards import RewardStatistics
-from upswing.learning.state import LearnerState
 from upswing.maths.outliers import RewardLimit
 from upswing.networks.policy import Policy
 from upswing.settings.run import MEMORIES

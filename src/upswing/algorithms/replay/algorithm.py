@@ -83,7 +83,7 @@ class PenaltyPPOReplay(ReplaySettings, FirstOrder):
         units = rollout.reward_scale, self.novelty_weight, rollout.usual_reward
         drawn = buffer.draw(draw_key, _SEQUENCE_LENGTH, count, self.recency, *units)
         replayed, fresh = self.prepare(agent, drawn, replayed_key), self.prepare(agent, rollout, fresh_key)
-        warmed_up = buffer.has_seen(self.idle_steps)
+        warmed_up = buffer.has_seen(self.reuse.warm_up)
         critic_rate = self.learning_rate if self.critic_learning_rate is None else self.critic_learning_rate
         now = self.with_floats({"learning_rate": warmed_up * self.learning_rate, "critic_learning_rate": critic_rate})
         agent, descent, metrics = now.fit(agent, state.descent, replayed, fresh, keys)

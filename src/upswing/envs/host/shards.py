@@ -4,9 +4,11 @@ Both kinds are driven alike: `open` and `call` begin some work, and `answer` wai
 pool can work at the same time.
 """
 
+import contextlib
 import pickle
 import select
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import Any
 
 from upswing.core.child import Child
@@ -50,7 +52,7 @@ class LocalShard:
 
 
 class WorkerShard:
-    """Envs in a worker process, which runs `worker.py`."""
+    """Envs in a worker process, which runs `serve`."""
 
     def __init__(self, envs: slice, make_pool: Callable[[], Pool], timeout: float) -> None:
         self.envs, self._make_pool, self._timeout = envs, make_pool, timeout
@@ -58,7 +60,7 @@ class WorkerShard:
         self._child: Child | None = None
 
     def open(self) -> None:
-        self._child, self._patience = Child("upswing.envs.host.worker"), max(self._timeout, START_SECONDS)
+        self._child, self._patience = Child(__name__), max(self._timeout, START_SECONDS)
         self._poll = select.poll()
         self._poll.register(self._child.connection, select.POLLIN)
         try:
@@ -97,3 +99,26 @@ class WorkerShard:
 
 
 Shard = LocalShard | WorkerShard
+
+
+def serve(connection: Connection) -> None:
+    """The program of a worker: it holds a local pool and answers calls to it. It imports no JAX."""
+    job = connection.recv_bytes()
+    try:
+        make_pool = pickle.loads(job)
+        pool = make_pool()
+    except Fault as fault:
+        connection.send(Fault(f"{fault} That was in a worker process, which workers=0 avoids.", crashed=fault.crashed))
+        return
+    except Exception as error:
+        connection.send(Fault(f"a worker could not make it: {describe_exception(error)}. Try workers=0."))
+        return
+    connection.send(None)
+    with contextlib.closing(pool):
+        while True:
+            method, arguments = connection.recv()
+            try:
+                reply = getattr(pool, method)(*arguments)
+            except Fault as fault:
+                reply = fault
+            connection.send_bytes(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))

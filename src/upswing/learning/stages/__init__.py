@@ -1,4 +1,4 @@
-"""Stages: the steps of processing that are wrapped around an algorithm's update. `STAGES` in state.py orders them."""
+"""Stages: the steps of processing that are wrapped around an algorithm's update. `STAGES` in learner.py orders them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
