@@ -35,7 +35,7 @@ def play(policy: upswing.Policy, start: Any, steps: Any, gamma: float, key: Any)
         (state, observation), total = carry
         arrays = {"observation": observation}
         noise = policy.noise(jax.random.fold_in(key, time), (len(steps),))
-        action = policy.to_env(policy.distribution(arrays).sample(noise))["action"]
+        action = policy.to_env(policy.distribution(arrays).sample(noise), arrays)["action"]
         *moved, reward, _, _ = jax.vmap(ENV.step, (None, 0, 0))(key, state, action)
         live = time < steps
         place = tuple(jnp.where(live[:, None], new, old) for new, old in zip(moved, (state, observation), strict=True))

@@ -49,7 +49,7 @@ def test_any_output_of_a_network_becomes_a_legal_action(seed):
     policy = policy_for(Discrete(2), space, distribution=["gaussian", "squashed"][seed % 2])
     size = sum(head.outputs for head in policy.heads)
     outputs = np.float32(rng.normal(size=(4, size)) * [[0], [1], [1e3], [1e12]])
-    decide = jax.jit(lambda outputs: policy.to_env(policy.distribution_from(outputs).mode()))
+    decide = jax.jit(lambda outputs: policy.to_env(policy.distribution_from(outputs).mode(), {}))
     actions = policy.in_env_types(decide(outputs))
     for row in range(4):
         assert_legal(space, policy.action_layout.join_row(actions, row))

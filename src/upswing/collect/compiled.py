@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from upswing.collect.collector import Collected, CollectorState, Policies, at_step
 from upswing.collect.evaluate import EVALUATION_ENVS, Evaluator, EvaluatorOptions, PlayRound
+from upswing.collect.players import Playable
 from upswing.collect.runner import Episode, in_episode, padded
 from upswing.core.clock import Clock
 from upswing.core.programs import as_key
@@ -23,7 +24,6 @@ from upswing.envs.info import InfoTotals
 from upswing.envs.spec import NO_LEGAL_ACTION
 from upswing.networks.history import History
 from upswing.networks.policy import Policy
-from upswing.networks.team import Team
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -45,7 +45,7 @@ def scan_envs(
         view = state.view or state.observation
         distribution, memory = policy.respond(policy.encoder.centred(view))
         action = distribution.sample(noise)
-        stepped, outcome = jax.vmap(env.step)(step_keys, state, policy.to_env(action))
+        stepped, outcome = jax.vmap(env.step)(step_keys, state, policy.to_env(action, {}))
         done = outcome.terminated | outcome.truncated
 
         def reset_ended() -> EnvState:
@@ -149,7 +149,7 @@ class CompiledEvaluator(Evaluator):
         super().__init__(traced.env, clock, options)
         self._programs = [EnvProgram(_play_episodes, clock, traced, sample) for sample in (False, True)]
 
-    def _prepare(self, policy: Policy | Team, sample: bool, episodes: int) -> tuple[int, PlayRound]:
+    def _prepare(self, policy: Playable, sample: bool, episodes: int) -> tuple[int, PlayRound]:
         def play_round(seeds: list[int], cap: int) -> list[Episode]:
             every = np.array(padded(seeds, EVALUATION_ENVS), np.uint32)
             last, outcome, totals = jax.device_get(self._programs[sample](policy, every, np.int32(cap)))

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from upswing.collect.players import Playable
 from upswing.collect.runner import Episode
 from upswing.core.clock import Clock
 from upswing.envs.adapters.base import OpenEnv
 from upswing.envs.contract import locating_faults
 from upswing.envs.host.global_streams import seeded_streams
 from upswing.networks.policy import Policy
-from upswing.networks.team import Team
 
 PlayRound = Callable[[list[int], int], list[Episode]]
 """Plays an episode for each seed, side by side, for up to a number of steps."""
@@ -81,13 +81,13 @@ class Evaluator(abc.ABC):
         self._warned = False
 
     @abc.abstractmethod
-    def _prepare(self, policy: Policy | Team, sample: bool, episodes: int) -> tuple[int, PlayRound]:
+    def _prepare(self, policy: Playable, sample: bool, episodes: int) -> tuple[int, PlayRound]:
         """Get envs ready. Gives the most episodes that one round can play, and the function that plays it."""
 
     def close(self) -> None:  # noqa: B027
         """Close the copies that it made. A later evaluation makes new ones."""
 
-    def evaluate(self, policy: Policy | Team, episodes: int, key: np.ndarray, sample: bool = False) -> Evaluation:
+    def evaluate(self, policy: Playable, episodes: int, key: np.ndarray, sample: bool = False) -> Evaluation:
         """Play the episodes that `key` seeds, with the deterministic policy, or the stochastic one with `sample`."""
         seeds = self._env.groups.seeds(key, episodes)
         # An env may seed or draw from the global streams, which training's envs must find as they left them.

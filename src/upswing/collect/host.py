@@ -8,18 +8,16 @@ import numpy as np
 
 from upswing.collect.collector import Collected, CollectorState, Policies, at_step
 from upswing.collect.evaluate import EVALUATION_ENVS, Evaluation, Evaluator, EvaluatorOptions, PlayRound
-from upswing.collect.players import Player, PlayerFactory
+from upswing.collect.players import Playable, Player, PlayerFactory
 from upswing.collect.runner import Episode, EpisodeRunner
 from upswing.core.clock import Clock
 from upswing.core.seeding import env_seeds
 from upswing.envs.contract import Fault, locating_faults
-from upswing.envs.groups import OPPONENT, with_parities
+from upswing.envs.groups import ALL, OPPONENT, with_parities
 from upswing.envs.host.placement import Placement
 from upswing.envs.host.restarts import AT_THE_START
 from upswing.envs.host.split_pool import SplitPool
 from upswing.envs.info import InfoColumns
-from upswing.networks.policy import Policy
-from upswing.networks.team import Team
 
 
 class HostCollector:
@@ -31,18 +29,23 @@ class HostCollector:
         self._pool = placement.for_training(self._copies)
         self._histories = {name: policy.history for name, policy in policies.items()}
         self._players, self._columns = PlayerFactory(self._groups, clock), InfoColumns()
+        self._controller = next((self._players.controller_in(name, policy) for name, policy in policies.items()))
 
     def start(self, key: np.ndarray) -> CollectorState:
         with locating_faults(self._name, AT_THE_START):
             observations = self._pool.reset(self._groups.seeds(key, self._pool.num_envs))
+            if self._controller:
+                observations = {ALL: self._controller.advise_first(observations[ALL])}
             views = {name: history.begin(observations[name]) for name, history in self._histories.items()}
-            return CollectorState(observations | views, self._pool.save())
+            return CollectorState(observations | views, self._save())
 
     def restore(self, state: CollectorState, columns: Iterable[str] = ()) -> bool:
         self._columns = InfoColumns(columns)
         if state.saved_envs is not None:
             with locating_faults(self._name, "while resuming"):
-                self._pool.restore(state.saved_envs)
+                self._pool.restore(state.saved_envs[:-1] if self._controller else state.saved_envs)
+            if self._controller:
+                self._controller.restore(state.saved_envs[-1])
         return state.saved_envs is not None
 
     def collect(
@@ -61,7 +64,7 @@ class HostCollector:
             rollouts = {name: recorder.rollout() for name, recorder in recorders.items()}
         views = {name: player.view for name, player in players.items()}
         with locating_faults(self._name, f"after step {step + self._groups.count_steps(rollouts)}"):
-            state, info = CollectorState(views, self._pool.save()), self._columns.means(self._pool.take_info())
+            state, info = CollectorState(views, self._save()), self._columns.means(self._pool.take_info())
         restarts = self._restarts.take_lines()
         if self._restarts.allowed:
             info["env_restarts"] = float(len(restarts))
@@ -69,6 +72,13 @@ class HostCollector:
 
     def close(self) -> None:
         self._pool.close()
+
+    def _save(self) -> list[str] | None:
+        """Each env's state, and then that of any controller."""
+        states = self._pool.save()
+        if not (states and self._controller):
+            return states
+        return [*states, own] if (own := self._controller.save()) else None
 
     def _play(self, players: Mapping[str, Player], seed: int, step: int) -> None:
         for index in range(self._steps):
@@ -92,7 +102,7 @@ class HostEvaluator(Evaluator):
         self._placement, self._players = placement, PlayerFactory(placement.env.groups, clock)
         self._own_pool: SplitPool | None = None
 
-    def evaluate(self, policy: Policy | Team, episodes: int, key: np.ndarray, sample: bool = False) -> Evaluation:
+    def evaluate(self, policy: Playable, episodes: int, key: np.ndarray, sample: bool = False) -> Evaluation:
         before = self._placement.restarts.count
         evaluation = super().evaluate(policy, episodes, key, sample)
         return dataclasses.replace(evaluation, restarts=self._placement.restarts.count - before)
@@ -102,7 +112,7 @@ class HostEvaluator(Evaluator):
             pool, self._own_pool = self._own_pool, None
             pool.close()
 
-    def _prepare(self, policy: Policy | Team, sample: bool, episodes: int) -> tuple[int, PlayRound]:
+    def _prepare(self, policy: Playable, sample: bool, episodes: int) -> tuple[int, PlayRound]:
         if lender := self._placement.lender:
             pool = lender.lend()
         else:

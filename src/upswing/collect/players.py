@@ -8,11 +8,14 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, PyTree
 
+from upswing.collect.controlling import ControllerPlayer
 from upswing.core.clock import Clock
+from upswing.core.controllers import Controller
+from upswing.core.errors import SettingError
 from upswing.core.programs import Program, as_key
 from upswing.core.rollout import Rollout
 from upswing.core.spaces import Arrays, Layout
-from upswing.envs.contract import Transition
+from upswing.envs.contract import Flags, Transition
 from upswing.envs.groups import OPPONENT, AgentGroups
 from upswing.envs.random_actions import random_actions
 from upswing.maths.distributions import Joint, RawAction
@@ -20,6 +23,8 @@ from upswing.networks.policy import Memory, Policy
 from upswing.networks.team import Team
 
 KeyData = tuple[int, int]
+Playable = Policy | Team | Controller
+"""What can be evaluated."""
 
 
 class Player(Protocol):
@@ -31,8 +36,8 @@ class Player(Protocol):
     def act(self, key: KeyData) -> Arrays:
         """An action for each lane, in the env's own dtypes. `key` seeds any random choice."""
 
-    def observe(self, transition: Transition) -> None:
-        """See what the last action led to."""
+    def observe(self, transition: Transition, active: Flags | None = None) -> None:
+        """See what the last action led to. With `active`, only those envs will be stepped again."""
 
 
 class RandomPlayer:
@@ -47,7 +52,7 @@ class RandomPlayer:
     def act(self, key: KeyData) -> Arrays:
         return random_actions(self._actions, self.view, np.random.default_rng(np.array(key, np.uint32)))
 
-    def observe(self, transition: Transition) -> None:
+    def observe(self, transition: Transition, active: Flags | None = None) -> None:
         self.view = transition.observation
 
 
@@ -57,22 +62,25 @@ def _decide(structure: PyTreeDef, sample: bool, leaves: list[Array], view: Array
 
 
 class PolicyPlayer:
-    """Acts with a policy, in one compiled call a step, and keeps its memory and stacked frames."""
+    """Acts with a policy, in one compiled call a step, and keeps its memory, stacked frames and controller."""
 
-    def __init__(self, policy: Policy, act: Program) -> None:
+    def __init__(self, policy: Policy, act: Program, controller: ControllerPlayer | None) -> None:
+        self._controller = controller
         # The program takes the policy as a plain list, because flattening it would take longer than the call.
         self._act, self._leaves, self._history = act, jax.device_put(jax.tree.leaves(policy)), policy.history
         # Equinox builds a new object at each lookup of a method.
         self._in_env_types, self._centred = policy.in_env_types, jax.device_get(policy.encoder).centred
 
     def begin(self, observation: Arrays) -> None:
-        self.view = self._history.begin(observation)
+        self.view = self._history.begin(self._controller.advise_first(observation) if self._controller else observation)
 
     def act(self, key: KeyData) -> Arrays:
         actions, self._memory = self._act(self._leaves, self._centred(self.view), np.array(key, np.uint32))
         return self._in_env_types(actions)
 
-    def observe(self, transition: Transition) -> None:
+    def observe(self, transition: Transition, active: Flags | None = None) -> None:
+        if self._controller:
+            transition = self._controller.advise(transition, active)
         following, self._final_view = transition.observation, transition.final_observation
         if self._history:
             self._final_view = self._history.follow(self.view, self._final_view, self._memory)
@@ -91,7 +99,7 @@ def _sample(structure: PyTreeDef, leaves: list[Array], view: Arrays, noise: PyTr
     policy = jax.tree.unflatten(structure, leaves)
     distribution, memory = policy.respond(view)
     action = distribution.sample(noise)
-    return action, policy.to_env(action), memory
+    return action, policy.to_env(action, view), memory
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -102,8 +110,15 @@ def _distributions(shape: tuple[int, int], policy: Policy, view: Arrays) -> Join
 class RolloutRecorder(PolicyPlayer):
     """Samples a policy's actions with noise that was drawn for the whole rollout, and records each step."""
 
-    def __init__(self, policy: Policy, sample: Program, distributions: Program, noise: PyTree) -> None:
-        super().__init__(policy, sample)
+    def __init__(
+        self,
+        policy: Policy,
+        sample: Program,
+        controller: ControllerPlayer | None,
+        distributions: Program,
+        noise: PyTree,
+    ) -> None:
+        super().__init__(policy, sample, controller)
         self._distributions, self._noise = functools.partial(distributions, policy), jax.device_get(noise)
         self._rows: list[PyTree] = []
 
@@ -112,7 +127,7 @@ class RolloutRecorder(PolicyPlayer):
         self._action, legal, self._memory = self._act(self._leaves, self._centred(self.view), noise)
         return self._in_env_types(legal)
 
-    def observe(self, transition: Transition) -> None:
+    def observe(self, transition: Transition, active: Flags | None = None) -> None:
         view = self.view
         super().observe(transition)
         self._rows.append((view, tuple(map(np.asarray, self._action)), self._final_view, transition[2:]))
@@ -135,6 +150,7 @@ class PlayerFactory:
     def __init__(self, groups: AgentGroups, clock: Clock) -> None:
         self._groups = groups
         self._program = functools.cache(lambda group, jitted, *static: Program(jitted, clock, *static))
+        self._controllers: dict[tuple[str, Controller], ControllerPlayer] = {}
 
     def recorder(
         self, name: str, policy: Policy, shape: tuple[int, int], key: np.ndarray, correlation: float | None
@@ -142,7 +158,12 @@ class PlayerFactory:
         """The player that collects a group's rollout of `shape`, which is (steps, lanes)."""
         sample = self._program(name, _sample, jax.tree.structure(policy))
         noise = self._program(name, _draw_noise, shape)(policy, key, correlation)
-        return RolloutRecorder(policy, sample, self._program(name, _distributions, shape), noise)
+        distributions = self._program(name, _distributions, shape)
+        return RolloutRecorder(policy, sample, self.controller_in(name, policy), distributions, noise)
+
+    def controller_in(self, name: str, policy: Policy) -> ControllerPlayer | None:
+        """The controller that a policy corrects. It is the same from call to call, since episodes outlast rollouts."""
+        return self._controller(name, policy.correction.controller) if policy.correction else None
 
     def opponents(self, policy: Policy | None) -> dict[str, PolicyPlayer | RandomPlayer]:
         """The player of a game's other side, if it has one. It samples, or fixed policies would replay one game."""
@@ -151,13 +172,22 @@ class PlayerFactory:
         actions = self._groups.by_name[OPPONENT].spec.action
         return {OPPONENT: self._player(OPPONENT, policy, True) if policy else RandomPlayer(actions)}
 
-    def players(self, policy: Policy | Team, sample: bool, opponent: Policy | None) -> dict[str, Player]:
+    def players(self, policy: Playable, sample: bool, opponent: Policy | None) -> dict[str, Player]:
         """A player for every group. With no `opponent`, the other side of a game acts at random."""
-        own = {
-            name: self._player(name, policy[group.agents[0]] if isinstance(policy, Team) else policy, sample)
-            for name, group in self._groups.learners.items()
-        }
+        own: dict[str, Player] = {}
+        for name, group in self._groups.learners.items():
+            if isinstance(policy, Controller):
+                own[name] = RandomPlayer(group.spec.action) if policy.is_random else self._controller(name, policy)
+            else:
+                own[name] = self._player(name, policy[group.agents[0]] if isinstance(policy, Team) else policy, sample)
         return {**own, **self.opponents(opponent)}
 
     def _player(self, name: str, policy: Policy, sample: bool) -> PolicyPlayer:
-        return PolicyPlayer(policy, self._program(name, _decide, jax.tree.structure(policy), sample))
+        act = self._program(name, _decide, jax.tree.structure(policy), sample)
+        return PolicyPlayer(policy, act, self.controller_in(name, policy))
+
+    def _controller(self, name: str, controller: Controller) -> ControllerPlayer:
+        if self._groups.multi_agent:
+            raise SettingError(f"The controller {controller.name} needs an env with one agent, and this has several.")
+        new = ControllerPlayer(controller, self._groups.by_name[name].spec)
+        return self._controllers.setdefault((name, controller), new)

@@ -58,9 +58,9 @@ class EpisodeRunner:
                 step = self._pool.step(actions, self.active)
             except Fault as fault:
                 raise fault.at(self._name, in_episode(time + 1)) from fault.__cause__
-            for name, player in self._players.items():
-                player.observe(step.groups[name])
             self._count(step)
+            for name, player in self._players.items():
+                player.observe(step.groups[name], self.active)
             yield actions, step
             if not self.active.any():
                 return

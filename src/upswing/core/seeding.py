@@ -16,6 +16,8 @@ class Stream(IntEnum):
     SCORE = 5
     OPPONENT = 6
     CHOOSE = 7
+    START = 8
+    """Starting from a controller or a log."""
 
 
 def stream_key(seed: int, stream: Stream, index: int = 0) -> np.ndarray:

@@ -115,6 +115,10 @@ class Layout:
         starts = np.cumsum([0, *self.choices[:-1]])
         return np.asarray(np.logical_or.reduceat(mask, starts, axis=-1).all(axis=-1))
 
+    def columns(self, role: Role) -> list[str]:
+        """A name for each element, as in a record or a log: `action`, `observation[2]` or `observation.level`."""
+        return [f"{role}.{name}" if leaf.path else name for leaf in self.leaves for name in leaf.element_names]
+
     def to_json(self) -> list[Table]:
         return [asdict(leaf) for leaf in self.leaves]
 

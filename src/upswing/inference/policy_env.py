@@ -84,6 +84,8 @@ def open_for_policy(
     opened = open_env(env, settings, render_mode)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(opened.close)
+        if policies[0].correction:
+            opened = opened.on_host()
         if isinstance(policy, Team):
             opened = _with_a_group_per_agent(opened, policy)
         for group in opened.groups.by_name.values():
@@ -119,7 +121,7 @@ def _is_named(env: EnvLike, stored: str | None) -> bool:
 
 
 def _keys_of(policy: Policy) -> tuple[str, ...]:
-    return tuple(leaf.name for leaf in policy.encoder.layout.leaves if leaf.path)
+    return tuple(leaf.name for leaf in policy.observation_layout.leaves if leaf.path)
 
 
 def _with_a_group_per_agent(env: OpenEnv, team: Team) -> OpenEnv:
@@ -130,7 +132,7 @@ def _with_a_group_per_agent(env: OpenEnv, team: Team) -> OpenEnv:
 
 
 def _require_fit(policy: Policy, spec: AgentSpec, name: str) -> None:
-    pairs = {"observation": (policy.encoder.layout, spec.policy), "action": (policy.action_layout, spec.action)}
+    pairs = {"observation": (policy.observation_layout, spec.policy), "action": (policy.action_layout, spec.action)}
     for role, (ours, theirs) in pairs.items():
         if [leaf.signature for leaf in ours.leaves] != [leaf.signature for leaf in theirs.leaves]:
             other = "other bounds" if str(ours) == str(theirs) else str(theirs)

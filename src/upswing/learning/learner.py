@@ -107,7 +107,8 @@ def learn_traced(algorithm: Algorithm, state: LearnerState, rollout: Rollout, ke
 
 @functools.partial(jax.jit, static_argnums=0)
 def _init(spec: AgentSpec, algorithm: Algorithm, agent: Agent) -> PyTree:
-    view = agent.policy.history.begin(agent.centred(jax.tree.map(jnp.asarray, spec.blank(1))))
+    blank = agent.policy.encoder.layout.zeros(1) | spec.blank(1)
+    view = agent.policy.history.begin(agent.centred(jax.tree.map(jnp.asarray, blank)))
     flag, reward = jnp.zeros(1, bool), jnp.zeros(1, jnp.float32)
     distribution, bonus = agent.policy.distribution(view), None if algorithm.novelty_weight is None else reward
     row = Rollout(view, distribution.mode(), distribution, reward, flag, flag, view, flag, bonus=bonus)

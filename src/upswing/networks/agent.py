@@ -37,6 +37,8 @@ class Inputs(NamedTuple):
     hidden: Float[Array, "n width"] | None = None
     critic_hidden: Array | None = None
     """With `hidden`, what `Agent.cache_hidden` has computed."""
+    head_start: Array | None = None
+    """For a policy that corrects a controller's discrete action, the logits that favour that action."""
 
 
 @stored("policy", "critic", "privileged", auxiliary_modules="auxiliary")
@@ -65,7 +67,8 @@ class Agent(eqx.Module):
         """Encode a rollout's observations. All their leading axes become one."""
         seen, hidden = self.policy.encoder, self.privileged
         privileged = (hidden(view), hidden.images(view)) if hidden else (None, ())
-        return Inputs(seen(view), seen.images(view), *privileged, rows_of(view, MASK), rows_of(view, MEMORY))
+        inputs = Inputs(seen(view), seen.images(view), *privileged, rows_of(view, MASK), rows_of(view, MEMORY))
+        return inputs._replace(head_start=self.policy.head_start(view))
 
     def hidden(self, inputs: Inputs) -> Float[Array, "n width"]:
         """The policy's last hidden layer, which its output layer reads."""
@@ -83,7 +86,7 @@ class Agent(eqx.Module):
 
     def distribution(self, inputs: Inputs) -> Joint:
         """π(·|s)."""
-        return self.policy.distribution_from(self.policy.actor.output(self.hidden(inputs)), inputs.mask)
+        return self.policy.distribution_from(self.policy.output(self.hidden(inputs), inputs.head_start), inputs.mask)
 
     def probes(self, old: Joint, key: PRNGKeyArray) -> Array | None:
         """The actions of the distribution `old`, or their probabilities, over which `state_value` averages Q."""

@@ -8,7 +8,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray, ScalarLike
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, ScalarLike
 
 from upswing.core.errors import EnvError, SettingError
 from upswing.core.spaces import Arrays, Layout, Leaf
@@ -82,8 +82,11 @@ class BoxHead:
         return jnp.sum(jnp.square(mean - inside), axis=1)
 
     def to_env(self, raw: Array) -> Arrays:
-        flat = jnp.clip(self.offset + self.scale * self._squash(raw), self.low, self.high)
-        arrays = _split(flat, self.leaves)
+        return self.legal(self.offset + self.scale * self._squash(raw))
+
+    def legal(self, flat: ArrayLike) -> Arrays:
+        """Actions in the env's units, clipped to their bounds and rounded where they are integers."""
+        arrays = _split(jnp.clip(flat, self.low, self.high), self.leaves)
         whole = [leaf.name for leaf in self.leaves if leaf.is_integer]
         return arrays | {name: jnp.round(arrays[name]).astype(jnp.int32) for name in whole}
 

@@ -8,12 +8,14 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree, ScalarLike
 from numpy.typing import ArrayLike
 
 from upswing.core import references
+from upswing.core.controllers import ControllerCopies, as_inputs, controller_inputs
 from upswing.core.errors import UpswingError
 from upswing.core.programs import as_key
 from upswing.core.spaces import MASK, MEMORY, Arrays, Layout
 from upswing.core.stored import stored
 from upswing.core.types import Table
 from upswing.maths.distributions import Joint, RawAction
+from upswing.networks.correction import Correction
 from upswing.networks.encoder import Encoder, Images, side_by_side
 from upswing.networks.heads import BoxHead, Head, heads_of
 from upswing.networks.history import History
@@ -37,7 +39,7 @@ class Actor(eqx.Module):
     memory: Cell | None
 
 
-@stored("encoder", "actor")
+@stored("encoder", "actor", "correction")
 class Policy(eqx.Module):
     """A trained policy. `act` and `stateful` are public. Training and export use the same parts that they do."""
 
@@ -52,11 +54,16 @@ class Policy(eqx.Module):
     memory_name: str = eqx.field(static=True)
     masked: bool = eqx.field(static=True)
     """Whether it was trained with action masks."""
+    correction: Correction | None = None
+    """Set if it corrects a controller, whose action is then among the encoder's leaves."""
 
     @classmethod
     def create(cls, observation: Layout, action: Layout, builder: Builder, masked: bool = False) -> "Policy":
         settings = builder.settings
         frames = settings.frame_stack or 1
+        correction = None if settings.improve is None else Correction.create(observation, action, settings)
+        if correction:
+            observation = Layout(observation.leaves + controller_inputs(action).leaves)
         encoder = Encoder.create(observation, settings.normalise_observations, frames, settings.convolve)
         heads = heads_of(action, settings.distribution, settings.rescale_actions)
         conv_encoders = tuple(ConvEncoder.create(image, builder) for image in encoder.image_leaves)
@@ -68,9 +75,8 @@ class Policy(eqx.Module):
         log_std: PyTree = np.full(normals, np.log(settings.initial_std or INITIAL_STD), np.float32)
         names = settings.network and references.name_of(settings.network), references.name_of(settings.memory)
         actor = Actor(body, output, log_std, conv_encoders, memory)
-        return cls(
-            encoder, actor, action, settings.distribution, settings.rescale_actions, settings.learn_std, *names, masked
-        )
+        sampling = settings.distribution, settings.rescale_actions, settings.learn_std
+        return cls(encoder, actor, action, *sampling, *names, masked, correction)
 
     def act(self, observation: PyTree, mask: PyTree = None, sample: bool = False, *, seed: int | None = None) -> PyTree:
         """The action for one raw observation, or a batch of actions for a batch, in the env's own types.
@@ -78,20 +84,25 @@ class Policy(eqx.Module):
         `mask` is true for each legal option of the discrete actions, laid side by side. With `sample` the action
         is drawn from the policy, repeatably if `seed` is given; otherwise it is the deterministic one.
         """
-        if self.history:
+        if self.history or self.correction:
             raise UpswingError(
-                "This policy depends on earlier steps. Use actor = policy.stateful(), then actor.act(observation) at "
-                "each step and actor.reset() between episodes."
+                f"This policy {'depends on earlier steps' if self.history else 'has a controller in it'}. Use actor = "
+                "policy.stateful(), then actor.act(observation) at each step and actor.reset() between episodes."
             )
         return self.stateful().act(observation, mask, sample, seed=seed)
 
     def stateful(self) -> "StatefulPolicy":
-        """An object with the same `act` and a `reset`, which keeps the memory and the stacked frames."""
+        """An object with the same `act` and a `reset`, which keeps any memory, stacked frames and controller."""
         return StatefulPolicy(self)
 
     def constant_inputs(self) -> list[str]:
         """The Box inputs that never varied in training, and that the policy therefore ignores."""
         return self.encoder.constant_inputs()
+
+    @property
+    def observation_layout(self) -> Layout:
+        """What it reads of the env's observation."""
+        return self.encoder.layout.without(controller_inputs(self.action_layout))
 
     @property
     def history(self) -> History:
@@ -124,6 +135,9 @@ class Policy(eqx.Module):
             layers = {"hidden_sizes": [len(layer.bias) for layer in body.layers], "activation": body.activation}
         if self.actor.conv_encoders:
             layers |= {"conv_width": len(self.actor.conv_encoders[0].convolutions[0].bias)}
+        if self.correction:
+            controller = references.name_of(self.correction.controller.code)
+            layers |= {"improve": controller, "max_correction": self.correction.limit}
         return layers | {
             "convolve": self.encoder.convolve,
             "frame_stack": self.encoder.frames,
@@ -147,7 +161,14 @@ class Policy(eqx.Module):
 
     def outputs(self, view: Arrays) -> tuple[Float[Array, "n outputs"], Memory]:
         hidden, memory = self.hidden(self.encoder(view), self.encoder.images(view), rows_of(view, MEMORY), None)
-        return self.actor.output(hidden), memory
+        return self.output(hidden, self.head_start(view)), memory
+
+    def head_start(self, view: Arrays) -> Array | None:
+        """The logits that favour the options of a controller that it corrects."""
+        return self.correction.head_start(self.heads, view) if self.correction else None
+
+    def output(self, hidden: Array, head_start: Array | None) -> Float[Array, "n outputs"]:
+        return self.actor.output(hidden) if head_start is None else self.actor.output(hidden) + head_start
 
     def distribution_from(self, outputs: Float[Array, "n outputs"], mask: Array | None = None) -> Joint:
         log_std = self.actor.log_std if self.learn_std else jax.lax.stop_gradient(self.actor.log_std)
@@ -176,24 +197,37 @@ class Policy(eqx.Module):
 
     def encode_action(self, action: RawAction) -> Float[Array, "n encoded"]:
         """The action as a network's input: Box parts within their bounds, and discrete parts one-hot."""
-        return jnp.concatenate([head.encode(raw) for head, raw in zip(self.heads, action, strict=True)], axis=1)
+        parts = [
+            self.correction.cut(raw) if self.correction and isinstance(head, BoxHead) else head.encode(raw)
+            for head, raw in zip(self.heads, action, strict=True)
+        ]
+        return jnp.concatenate(parts, axis=1)
 
     def overshoot(self, distribution: Joint) -> Array:
         """The squared distance by which the mean Box action lies beyond its bounds."""
-        head = self.heads[0]
-        return head.overshoot(distribution.parts[0]) if isinstance(head, BoxHead) else jnp.zeros(())
+        if not isinstance(head := self.heads[0], BoxHead):
+            return jnp.zeros(())
+        if not self.correction:
+            return head.overshoot(distribution.parts[0])
+        mean = distribution.parts[0].mode()
+        return jnp.sum(jnp.square(mean - self.correction.cut(mean)), axis=1)
 
-    def to_env(self, action: RawAction) -> Arrays:
-        """Legal actions from raw samples, by squashing, rescaling and clipping."""
-        parts = [head.to_env(raw) for head, raw in zip(self.heads, action, strict=True)]
+    def to_env(self, action: RawAction, view: Arrays) -> Arrays:
+        """Legal actions from raw samples, by squashing, rescaling and clipping, or by correcting a controller's."""
+        correction = self.correction
+        parts = [
+            correction.box_action(head, raw, view) if correction and isinstance(head, BoxHead) else head.to_env(raw)
+            for head, raw in zip(self.heads, action, strict=True)
+        ]
         return {name: array for part in parts for name, array in part.items()}
 
     def decide(self, view: Arrays, key: PRNGKeyArray | None = None) -> tuple[Arrays, Memory]:
         """Legal actions for a batch, sampled with `key` and deterministic without, and the next memory."""
         distribution, memory = self.respond(view)
         if key is None:
-            return self.to_env(distribution.mode()), memory
-        return self.to_env(distribution.sample(self.noise(key, jax.tree.leaves(distribution)[0].shape[:1]))), memory
+            return self.to_env(distribution.mode(), view), memory
+        noise = self.noise(key, jax.tree.leaves(distribution)[0].shape[:1])
+        return self.to_env(distribution.sample(noise), view), memory
 
     def in_env_types(self, actions: Arrays) -> Arrays:
         """Writable NumPy copies of a batch of actions, each in its space's dtype."""
@@ -208,11 +242,14 @@ class Policy(eqx.Module):
 
 
 class StatefulPolicy:
-    """A policy that keeps its stacked frames and recurrent state, for one episode or for a batch of episodes."""
+    """A policy that keeps its stacked frames, recurrent state and controller, for one episode or a batch of them."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy, self._restarts = policy, np.zeros(0, bool)
         self._past: tuple[Arrays, Memory] | None = None
+        self._controllers: ControllerCopies | None = None
+        if policy.correction:
+            policy.correction.controller.load()
 
     def reset(self, done: ArrayLike | None = None) -> None:
         """Forget the past: call it when an episode ends. For a batch, `done` is true for each row that starts anew."""
@@ -226,22 +263,34 @@ class StatefulPolicy:
     def act(self, observation: PyTree, mask: PyTree = None, sample: bool = False, *, seed: int | None = None) -> PyTree:
         """As `Policy.act`. Call it once for each step, in order."""
         policy, history = self._policy, self._policy.history
-        arrays, batched = read_observation(policy.encoder.layout, observation)
+        arrays, batched = read_observation(policy.observation_layout, observation)
         rows = len(next(iter(arrays.values())))
-        if self._past is None or not history:
-            view = history.begin(arrays)
-        elif rows != len(self._restarts):
+        masks = read_mask(policy.action_layout, policy.masked, observation, mask, rows)
+        if self._past is not None and (history or policy.correction) and rows != len(self._restarts):
             raise UpswingError(
                 f"This batch has {rows} rows and the last had {len(self._restarts)}. Call reset() first."
             )
+        arrays |= self._controller_inputs(arrays | masks, rows)
+        if self._past is None or not history:
+            view = history.begin(arrays)
         else:
             view = history.restart(history.follow(self._past[0], arrays, self._past[1]), arrays, self._restarts)
         key = np.random.SeedSequence(seed).generate_state(2) if sample else None
-        seen = policy.encoder.centred(view) | read_mask(policy.action_layout, policy.masked, observation, mask, rows)
-        actions, memory = decide(policy, seen, key)
+        actions, memory = decide(policy, policy.encoder.centred(view) | masks, key)
         self._past, self._restarts = (view, memory), np.zeros(rows, bool)
         actions = policy.in_env_types(actions)
         return policy.action_layout.join(actions) if batched else policy.action_layout.join_row(actions, 0)
+
+    def _controller_inputs(self, observation: Arrays, rows: int) -> Arrays:
+        policy, copies = self._policy, self._controllers
+        if not policy.correction:
+            return {}
+        if copies is None or len(copies.copies) != rows:
+            layouts = policy.observation_layout, policy.action_layout
+            copies = self._controllers = ControllerCopies(policy.correction.controller, *layouts, rows)
+        else:
+            copies.restart(range(rows) if self._past is None else np.flatnonzero(self._restarts))
+        return as_inputs(policy.action_layout, copies.act(observation, range(rows)))
 
 
 @jax.jit

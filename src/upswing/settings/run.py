@@ -7,7 +7,7 @@ from upswing.core.types import Table
 from upswing.settings.fields import Code, load_code, setting
 
 ENV_SETTINGS = ("env", "eval_env")
-CODE_SETTINGS = ("env", "algo", "network", "memory", "surrogate", "optimiser", "eval_env")
+CODE_SETTINGS = ("env", "algo", "network", "memory", "surrogate", "optimiser", "eval_env", "improve")
 """Those that may name a file of the user's."""
 PATH_SETTINGS = (*CODE_SETTINGS, "warm_start", "opponent")
 RANDOM_OPPONENT = "random"
@@ -86,8 +86,12 @@ class EnvSettings:
 
 @dataclass(frozen=True)
 class NetworkSettings:
-    """Networks"""
+    """The policy and its networks"""
 
+    improve: object | None = setting(None, "A controller, as file.py:Name. The policy learns a correction to it.")
+    max_correction: float = setting(
+        0.5, "With improve, the largest correction to a Box action, as a share of its range.", above=0, at_most=1
+    )
     hidden_sizes: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", at_least=1)
     activation: Literal["tanh", "relu", "silu", "normalised-relu"] = setting("tanh", "The hidden layers' activation.")
     weight_init: Literal["orthogonal", "uniform"] = setting(

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from upswing.core import references
+from upswing.core.controllers import Controller
 from upswing.core.errors import StorageError
 from upswing.core.spaces import MEMORY, Arrays, Layout
 from upswing.core.types import PathLike, Table
@@ -22,7 +23,7 @@ from upswing.storage.tensors import Tensors, fill_arrays, name_arrays, read_tens
 
 FORMAT_VERSION = 2
 _SAMPLE_ROWS = 4
-_CODE = ("network", "memory")
+_CODE = ("network", "memory", "improve")
 """The settings of a policy that may name the user's code."""
 
 
@@ -45,7 +46,7 @@ def _pack(policy: Policy, prefix: str) -> tuple[Table, Tensors]:
     observation = sample_views(policy, _SAMPLE_ROWS)
     outputs, action = _respond(policy, observation, None)
     header = {
-        "observation": policy.encoder.layout.to_json(),
+        "observation": policy.observation_layout.to_json(),
         "action": policy.action_layout.to_json(),
         "architecture": policy.architecture,
         "masked": policy.masked,
@@ -62,7 +63,7 @@ def rename_code(path: Path, config: Table) -> None:
     """Give a policy that was trained beside copies of the user's files the references of its run's `config`."""
     header, tensors = read_tensors(path, "policy", FORMAT_VERSION)
     for own in header.get("groups", [header]):
-        own["architecture"] |= {name: config[name] for name in _CODE if config.get(name, "").startswith("/")}
+        own["architecture"] |= {name: config[name] for name in _CODE if str(config.get(name)).startswith("/")}
     write_tensors(path, "policy", header["format_version"], header, tensors)
 
 
@@ -78,16 +79,27 @@ def policy_path(path: PathLike) -> Path:
 
 
 def load_policy(
-    path: PathLike, *, network: Code | None = None, memory: Code | None = None, allow_code: bool = False
+    path: PathLike,
+    *,
+    controller: object = None,
+    network: Code | None = None,
+    memory: Code | None = None,
+    allow_code: bool = False,
 ) -> Any:
     """Open a policy file, or a run folder's delivered policy. It is a `Policy`, or a `Team` if groups had one each.
 
-    A policy with your own network or recurrent cell needs that code again. Pass it as `network` or `memory`, or pass
-    `allow_code=True` to import what the file names. Otherwise nothing that a file names is ever run.
+    A policy that improves a controller, or has your own network or recurrent cell, needs that code again. Pass it as
+    `controller`, `network` or `memory`, or pass `allow_code=True` to import what the file names. Otherwise nothing
+    that a file names is ever run. An improved policy can be exported without its controller.
     """
     path = policy_path(path)
     header, tensors = read_tensors(path, "policy", FORMAT_VERSION)
-    code = dict(zip(_CODE, (network, memory), strict=True))
+    code: Table = {"network": network, "memory": memory}
+    if named := header.get("architecture", {}).get("improve"):
+        given = Controller(named, allow_code) if controller is None else Controller(references.anchor(controller))
+        code["improve"] = given
+    elif controller is not None:
+        raise StorageError(f"The policy in {path} was not trained with improve, so it takes no controller.")
     if "groups" not in header:
         return _unpack(path, header, tensors, "", code, allow_code)
     groups = enumerate(header | own for own in header["groups"])
@@ -95,9 +107,7 @@ def load_policy(
     return Team(policies, tuple((agent, group) for agent, group in header["members"]))
 
 
-def _unpack(
-    path: Path, header: Table, tensors: Tensors, prefix: str, code: dict[str, Code | None], allow_code: bool
-) -> Policy:
+def _unpack(path: Path, header: Table, tensors: Tensors, prefix: str, code: Table, allow_code: bool) -> Policy:
     try:
         architecture = dict(header["architecture"])
         for name, given in code.items():
@@ -162,4 +172,4 @@ def _respond(policy: Policy, observation: Arrays, stored_outputs: Array | None) 
     with jax.default_matmul_precision("highest"):
         outputs, _ = policy.outputs(observation)
     distribution = policy.distribution_from(outputs if stored_outputs is None else stored_outputs)
-    return outputs, policy.to_env(distribution.mode())
+    return outputs, policy.to_env(distribution.mode(), observation)

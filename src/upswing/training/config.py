@@ -14,6 +14,7 @@ from upswing.settings.fields import Code, Group, parse_group, settings_of
 from upswing.settings.presets import preset_for
 from upswing.settings.run import ENV_SETTINGS, INITIAL_STD, RANDOM_OPPONENT, EnvSettings, NetworkSettings, RunSettings
 from upswing.storage.config_file import read_config, storable
+from upswing.training import improve
 from upswing.training.registration import Registration
 
 # What other libraries call our settings. These only steer the suggestion in an error.
@@ -112,9 +113,13 @@ def resolve_config(given: Table, file: PathLike | None = None) -> Config:
     if build(RunSettings, values).preset:
         values = preset_for(env, built_in_behind(algorithm_type)) | values
     values = algorithm_type.network_defaults | values
+    if improves := build(NetworkSettings, values).improve is not None:
+        values = values | {name: value for name, value in improve.DEFAULTS.items() if name not in chosen}
     run, env_settings = build(RunSettings, values), build(EnvSettings, values)
     network, algorithm = build(NetworkSettings, values), build(algorithm_type, values)
     network.validate()
+    if improves:
+        improve.refuse_misfits(network)
     if not run.warm_start:
         network = dataclasses.replace(network, initial_std=network.initial_std or INITIAL_STD)
     elif "initial_std" not in chosen:

@@ -27,6 +27,7 @@ from upswing.networks.team import Team
 from upswing.storage.checkpoint import Checkpoint
 from upswing.storage.metrics import read_metrics
 from upswing.storage.run_folder import METRICS
+from upswing.training import improve
 from upswing.training.config import Config
 from upswing.training.footprint import refuse_oversized
 from upswing.training.state import RunState, Snapshots
@@ -124,6 +125,8 @@ def open_engine(
     evaluator = eval_backend.evaluator(EvaluatorOptions(config.run.eval_max_steps, max_envs, eval_opponent))
     resources.callback(evaluator.close)
     resources.callback(restarts.log_remaining)
+    if config.network.improve is not None and not (resuming or config.run.warm_start):
+        learners[ALL].first = improve.with_gentle_noise(learners[ALL].first, evaluator, config.run.seed)
     return Engine(config, env, learners, collector, evaluator, evaluates, opponent, clock)
 
 
@@ -137,6 +140,8 @@ def _open_training_env(config: Config, resources: contextlib.ExitStack, resuming
     env = open_env(config.env, config.env_settings)
     resources.callback(env.close)
     require_raw(env, trained_through=resuming)
+    if config.network.improve is not None:
+        env = env.on_host()
     frames = config.network.frame_stack or (atari.FRAME_STACK if env.maker and env.maker.is_atari else 1)
     config = replace(config, network=replace(config.network, frame_stack=frames))
     config = config.with_lanes(env.fixed_num_envs, env.name)

@@ -58,7 +58,7 @@ def _read_policy(ours: Policy, source: str) -> Policy:
     header, tensors = read_tensors(policy_path(source), "policy", FORMAT_VERSION)
     if "groups" in header:
         raise SettingError("warm_start holds one policy for each group. Save the one to start from with save_policy.")
-    for role, layout in (("observation", ours.encoder.layout), ("action", ours.action_layout)):
+    for role, layout in (("observation", ours.observation_layout), ("action", ours.action_layout)):
         if (theirs := Layout.from_json(header[role])) != layout:
             raise SettingError(
                 f"warm_start has another {role} space or other bounds ({theirs}) than this env ({layout})."
@@ -68,7 +68,7 @@ def _read_policy(ours: Policy, source: str) -> Policy:
     for name, value in header["architecture"].items():
         # A user's code may have moved, so only its arrays are compared.
         is_own_cell = name == "memory" and not {value, ours.memory_name} & set(MEMORIES)
-        if name not in ("network", "learn_std") and not is_own_cell and ours.architecture.get(name) != value:
+        if name not in ("network", "improve", "learn_std") and not is_own_cell and ours.architecture.get(name) != value:
             raise SettingError(f"warm_start was trained with {name} = {value}. Give this run the same.")
     try:
         return fill_migrated(ours, header, tensors, "policy")

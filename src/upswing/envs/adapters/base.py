@@ -117,6 +117,14 @@ class OpenEnv:
         """A pool around `instance` itself, which the pool does not close."""
         return self.pool_type([self.instance], self.groups)
 
+    def on_host(self) -> "OpenEnv":
+        """The same env, stepped from Python, as it must be for a plain Python controller to act in it."""
+        return self
+
+    def pool_of(self, num_envs: int) -> Pool:
+        """For an env that no maker can repeat, a pool of `num_envs` copies, or of as many as it already holds."""
+        return self.pool()
+
     def inspected_pool(self, add_finding: AddFinding) -> tuple[Pool, Timer]:
         """As `pool`, for `check`. The timer runs during the env's own steps, and as little else as possible."""
         return self.pool(), time.perf_counter

@@ -1,6 +1,8 @@
 """The adapter for JAX envs: pure functions `reset(key)` and `step(key, state, action)`."""
 
+import copy
 import inspect
+from dataclasses import fields
 from typing import Any, Self
 
 import gymnasium
@@ -14,6 +16,7 @@ from upswing.envs.adapters.base import AddFinding, OpenEnv, Timer
 from upswing.envs.adapters.gymnasium import GymnasiumPool, InspectedEnv, has_reset_and_step
 from upswing.envs.compiled.tracing import TracedEnv
 from upswing.envs.contract import Pool, StepResult
+from upswing.envs.host.split_pool import SplitPool
 
 
 def step_takes_key_and_state(env: object) -> bool:
@@ -34,7 +37,15 @@ class JaxAdapter(OpenEnv):
         return self
 
     def pool(self) -> Pool:
-        return GymnasiumPool([SteppedJaxEnv(self)], self.groups)
+        return self.pool_of(1)
+
+    def pool_of(self, num_envs: int) -> Pool:
+        # Copies of one that has not been reset share only its compiled functions.
+        first = SteppedJaxEnv(self)
+        return GymnasiumPool([copy.copy(first) for _ in range(num_envs)], self.groups)
+
+    def on_host(self) -> OpenEnv:
+        return SteppedJaxAdapter(**{field.name: getattr(self, field.name) for field in fields(self)})
 
     def inspected_pool(self, add_finding: AddFinding) -> tuple[Pool, Timer]:
         # The observation is seen only after its dtype has been converted.
@@ -46,8 +57,17 @@ class JaxAdapter(OpenEnv):
         return SteppedJaxEnv(self)
 
 
+class SteppedJaxAdapter(JaxAdapter):
+    """A JAX env that the host collector and evaluator step."""
+
+    is_compiled = False
+
+    def compare_copies(self, pool: SplitPool, steps: int) -> None:
+        """Pure functions cannot disturb each other."""
+
+
 class SteppedJaxEnv(gymnasium.Env):
-    """A JAX env behind Gymnasium's API, for checking and watching it one step at a time."""
+    """A JAX env behind Gymnasium's API, for stepping it from Python."""
 
     def __init__(self, env: OpenEnv) -> None:
         self._env, compiled = env, TracedEnv(env).current()

@@ -71,7 +71,7 @@ class Placement:
                 try:
                     verdict = None if is_known else env.compare_copies(pool, steps)
                 except Disturbance as disturbance:
-                    verdict, fault = "disturbed", f" In company, {disturbance}."
+                    verdict, fault = "disturbed", f" Beside another copy, {disturbance}."
                 if verdict != "disturbed":
                     unless_kept.pop_all()
                     break
@@ -99,7 +99,7 @@ class Placement:
         """A pool of `num_envs` copies, or of as many as the env already holds, which have not been compared."""
         env, timeout = self.env, self.env.settings.worker_timeout
         if not (env.maker and env.can_be_copied):
-            return self.around(env.pool())
+            return self.around(env.pool_of(num_envs))
         workers, also_here = self._choose_workers(num_envs)
         if num_envs == 1 and not (workers or self.restarts.allowed or self._instance_is_closed):
             # An env that can exist only once may be slow to connect, or never let go of its connection.

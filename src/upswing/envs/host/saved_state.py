@@ -33,12 +33,12 @@ def save_state(env: object, streams: GlobalStreams) -> str:
         "random": None if generator is None else generator.bit_generator.state,
         "global": streams.save(),
     }
-    return json.dumps(_encode(state))
+    return json.dumps(encode(state))
 
 
 def restore_state(env: object, text: str, streams: GlobalStreams) -> None:
     """Put back a state from `save_state`, in an env that has been reset."""
-    layers, state = _layers(env), _decode(json.loads(text))
+    layers, state = _layers(env), decode(json.loads(text))
     setters = [layer.upswing_set_state for layer in layers if _has_state(layer)]
     if len(setters) != len(state["layers"]):
         raise EnvError(f"the saved state does not fit. Give {METHODS} to the env and the wrappers that had them.")
@@ -59,7 +59,7 @@ def _has_state(layer: object) -> bool:
     return hasattr(type(layer), "upswing_get_state") and hasattr(type(layer), "upswing_set_state")
 
 
-def _encode(value: object) -> object:
+def encode(value: object) -> object:
     """JSON in which every container is a list that starts with its kind, so that types come back as they were."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiubcU":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
@@ -67,22 +67,22 @@ def _encode(value: object) -> object:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if type(value) is dict:
-        return ["dict", *([_encode(key), _encode(item)] for key, item in value.items())]
+        return ["dict", *([encode(key), encode(item)] for key, item in value.items())]
     if type(value) is list or type(value) is tuple:
-        return [type(value).__name__, *map(_encode, value)]
+        return [type(value).__name__, *map(encode, value)]
     raise EnvError(
         f"the state holds a {type(value).__name__}. Use numbers, strings, NumPy arrays, lists, tuples and dicts."
     )
 
 
-def _decode(value: object) -> Any:
+def decode(value: object) -> Any:
     if not isinstance(value, list):
         return value
     kind, *items = value
     if kind == "dict":
-        return {_decode(key): _decode(item) for key, item in items}
+        return {decode(key): decode(item) for key, item in items}
     if kind in ("list", "tuple"):
-        return (list if kind == "list" else tuple)(map(_decode, items))
+        return (list if kind == "list" else tuple)(map(decode, items))
     dtype, shape, data = items
     array = np.frombuffer(base64.b64decode(data), dtype).reshape(shape).copy()
     return array if kind == "array" else array[()]

@@ -1,0 +1,74 @@
+"""A policy's outputs as a bounded correction to a controller (residual policy learning, Silver et al. 2018)."""
+
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Scalar
+
+from upswing.core.controllers import CONTROLLER_INPUT, Controller, controller_inputs
+from upswing.core.errors import SettingError
+from upswing.core.spaces import Arrays, Layout
+from upswing.core.stored import stored
+from upswing.networks.encoder import one_hot, side_by_side
+from upswing.networks.heads import BoxHead, ChoiceHead, Head, heads_of
+from upswing.settings.run import INITIAL_STD, NetworkSettings
+
+MOST_NOISE = 0.4
+
+
+@stored("noise")
+class Correction(eqx.Module):
+    """With outputs of zero, the deterministic action is the controller's.
+
+    A Box action is the controller's plus `half_range · unit · u`, where u is the policy's sample, cut at `reach`.
+    In a discrete choice, the controller's option has a head start among the logits.
+    """
+
+    noise: Scalar
+    """How far the first samples stray: their deviation over half the range, or the chance of another option."""
+    limit: float = eqx.field(static=True)
+    """The largest correction, as a share of the range."""
+    controller: Controller = eqx.field(static=True)
+    actions: Layout = eqx.field(static=True)
+    frames: int = eqx.field(static=True)
+
+    @classmethod
+    def create(cls, observations: Layout, actions: Layout, settings: NetworkSettings) -> "Correction":
+        if not all(head.bounded.all() for head in heads_of(actions, "gaussian", True) if isinstance(head, BoxHead)):
+            raise SettingError("improve bounds its correction by the action's range, so give the Box finite bounds.")
+        if any(leaf.name.partition(".")[0] == CONTROLLER_INPUT for leaf in observations.leaves):
+            raise SettingError(f"improve gives the policy an input named {CONTROLLER_INPUT}. Rename the env's.")
+        given, noise = settings.improve, np.array(MOST_NOISE, np.float32)
+        controller = given if isinstance(given, Controller) else Controller(given)
+        return cls(noise, settings.max_correction, controller, actions, settings.frame_stack or 1)  # type: ignore[arg-type]
+
+    @property
+    def unit(self) -> Scalar:
+        """This keeps u and its deviation at the size that the algorithms' defaults suit, however gentle the noise."""
+        return self.noise / INITIAL_STD
+
+    @property
+    def reach(self) -> Scalar:
+        return 2 * self.limit / self.unit
+
+    def cut(self, raw: Array) -> Array:
+        return jnp.clip(raw, -self.reach, self.reach)
+
+    def box_action(self, head: BoxHead, raw: Array, view: Arrays) -> Arrays:
+        return head.legal(self._suggested(view, discrete=False) + head.scale * self.unit * self.cut(raw))
+
+    def head_start(self, heads: Sequence[Head], view: Arrays) -> Float[Array, "n outputs"] | None:
+        """What is added to the network's outputs, or None with no discrete action."""
+        if not isinstance(head := heads[-1], ChoiceHead):
+            return None
+        others = np.repeat(np.maximum(np.array(head.choices, np.float32) - 1, 1), head.choices)
+        chosen = one_hot(self._suggested(view, discrete=True) - head.start, head.choices)
+        logits = chosen * jnp.log(others * (1 - self.noise) / self.noise)
+        return side_by_side(jnp.zeros((len(logits), heads[0].outputs)), logits) if len(heads) > 1 else logits
+
+    def _suggested(self, view: Arrays, discrete: bool) -> Array:
+        """The controller's present action, of its Box leaves or of its discrete ones."""
+        leaves = (leaf for leaf in controller_inputs(self.actions).leaves if leaf.discrete == discrete)
+        return side_by_side(*(view[x.name].reshape(-1, self.frames * x.size)[:, -x.size :] for x in leaves))
