@@ -40,7 +40,8 @@ def main() -> NoReturn:
 def commands() -> dict[str, Callable[..., int | None]]:
     # Whatever is imported before `stop_signals` is time in which Ctrl-C prints a traceback.
     from upswing.cli.comparing import report, study, tune
-    from upswing.cli.playing import check, evaluate, export, play
+    from upswing.cli.exporting import export
+    from upswing.cli.playing import check, evaluate, play
     from upswing.cli.training import resume, train
 
     return {one.__name__: one for one in (train, resume, evaluate, play, export, check, study, report, tune)}

@@ -1,10 +1,9 @@
-"""The commands that use a trained policy or try out an env: `evaluate`, `play`, `export` and `check`."""
+"""The commands that use a trained policy or try out an env: `evaluate`, `play` and `check`."""
 
 import contextlib
 import dataclasses
 import json
 import sys
-from pathlib import Path
 
 import upswing
 from upswing.cli.flags import Parser
@@ -36,22 +35,6 @@ def play(parser: Parser, words: list[str]) -> None:
     print(f"mean return {upswing.play(**options)}")
     if "video" in options:
         print(f"video {options['video']}")
-
-
-def export(parser: Parser, words: list[str]) -> None:
-    """Write a policy as one ONNX file."""
-    parser.add_policy()
-    parser.add_argument("--onnx", metavar="FILE", required=True, help="The file to write, ending in .onnx.")
-    options = parser.read(words)
-    from upswing.inference.export.onnx import onnx_files, ports
-
-    policy = upswing.load_policy(options["policy"], allow_code=options.get("allow_code", False))
-    upswing.export_onnx(policy, options["onnx"])
-    for file, own in onnx_files(policy, Path(options["onnx"])).items():
-        print(file)
-        for side, leaves in zip(("input", "output"), ports(own), strict=True):
-            for name, leaf in leaves.items():
-                print(f"{side:<8}{name}: {leaf.dtype}[{', '.join(map(str, ('batch', *leaf.shape)))}]")
 
 
 def check(parser: Parser, words: list[str]) -> int:
