@@ -1,0 +1,143 @@
+"""Putting a log's rows in the order in which they happened, and finding its episodes and its gaps."""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from pandas.tseries.api import guess_datetime_format
+
+from upswing.storage.log_columns import RawLog
+
+
+class Timeline(NamedTuple):
+    """The rows that have a place in time, in order."""
+
+    rows: np.ndarray
+    starts: np.ndarray
+    """For each of those, whether it begins an episode or follows a gap."""
+    repeats: np.ndarray
+    """The rows that only repeat the one before them."""
+    unplaced: np.ndarray
+    """The rows with no episode, step or time, in a log whose other rows have one."""
+    notes: list[str]
+
+
+def find_timeline(log: RawLog, count: int) -> Timeline:
+    """Order the rows by episode, and then by step or else by time."""
+    signals = log.signals
+    notes: list[str] = []
+    clock = signals["step"].astype(float) if "step" in signals else _seconds(signals, notes)
+    episode = _episode_numbers(signals["episode"]) if "episode" in signals else np.zeros(count)
+    placed = np.isfinite(episode) & (True if clock is None else np.isfinite(clock))
+    rows = np.flatnonzero(placed)
+    rows = rows[np.argsort(episode[rows], kind="stable")]
+    repeats = rows[:0]
+    if clock is not None:
+        rows, repeats = _in_order(log, rows, episode, clock, notes)
+    starts = np.ones(len(rows), bool)
+    starts[1:] = np.diff(episode[rows]) != 0
+    for name in signals.keys() & {"terminated", "truncated", "done"}:
+        starts[1:] |= signals[name][rows[:-1]] == 1
+    if "episode_start" in signals:
+        starts |= signals["episode_start"][rows] == 1
+    if clock is not None:
+        _mark_gaps(log, rows, np.diff(clock[rows]), starts, notes)
+    elif not signals.keys() & {"episode", "terminated", "truncated", "done", "episode_start"}:
+        notes.append("No column marks episodes, steps or times, so the rows are taken as one unbroken episode.")
+    # A row with no place may have been a step between its neighbours.
+    if clock is None:
+        starts[1:] |= np.diff(np.cumsum(~placed)[rows]) != 0
+    return Timeline(rows, starts, repeats, np.flatnonzero(~placed), notes)
+
+
+def _in_order(
+    log: RawLog, rows: np.ndarray, episode: np.ndarray, clock: np.ndarray, notes: list[str]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows sorted by the clock within each episode, and apart from them those that are exact repeats."""
+    ticks = np.diff(clock[rows])[np.diff(episode[rows]) == 0]
+    if (ticks < 0).sum() > (ticks > 0).sum():
+        notes.append("The rows run from newest to oldest, and are read in reverse.")
+        rows = rows[::-1][np.argsort(episode[rows[::-1]], kind="stable")]
+    ordered = rows[np.lexsort((clock[rows], episode[rows]))]
+    tied = np.flatnonzero((np.diff(clock[ordered]) == 0) & (np.diff(episode[ordered]) == 0))
+    for block in (*log.observation.values(), *log.action.values()):
+        first, second = block[ordered[tied]], block[ordered[tied + 1]]
+        # A clock that starts again, or is coarser than the steps, cannot sort the rows.
+        if not np.array_equal(first, second, equal_nan=True):
+            return rows, rows[:0]
+    # Without an episode column, equal rows that lie apart may be two episodes that went the same way.
+    if "episode" not in log.signals and (abs(ordered[tied + 1] - ordered[tied]) > 1).any():
+        return rows, rows[:0]
+    return np.delete(ordered, tied + 1), ordered[tied + 1]
+
+
+def _mark_gaps(log: RawLog, rows: np.ndarray, ticks: np.ndarray, starts: np.ndarray, notes: list[str]) -> None:
+    """Set `starts` wherever the clock does not advance by one step."""
+    within = ~starts[1:]
+    if not within.any():
+        return
+    if "step" in log.signals:
+        name, skips, returns = "step numbers", ticks > 1, ticks < 1
+    elif (usual := np.quantile(ticks[within], 0.5, method="lower")) > 0:
+        name, skips, returns = "times", ticks > 1.5 * usual, ticks < 0
+    else:
+        notes.append("Most rows have the same time as the one before, so gaps cannot be seen. Add a step column.")
+        return
+    for found, what in ((skips & within, "skip ahead"), (returns & within, "start again")):
+        if found.any():
+            first = log.place(rows[1:][found][0])
+            times = "once, at" if found.sum() == 1 else f"{found.sum():,} times, first at"
+            notes.append(f"The {name} {what} {times} {first}. No transition spans such a gap.")
+            starts[1:] |= found
+
+
+def _episode_numbers(labels: np.ndarray) -> np.ndarray:
+    """A number for each row's episode, or NaN. Names are numbered in the order in which they come."""
+    if labels.dtype.kind in "fiub":
+        return labels.astype(float)
+    codes, names = pd.factorize(labels.astype(object))
+    numbers = _as_numbers(names)[codes]
+    if np.isfinite(numbers).mean() > 0.5 and np.nanmax(abs(numbers)) < 2**53:
+        return numbers
+    return np.where(labels == "", np.nan, codes)
+
+
+def _as_numbers(texts: np.ndarray) -> np.ndarray:
+    return pd.to_numeric(pd.Series(texts).astype(str).str.replace(",", "."), errors="coerce").to_numpy(float)
+
+
+def _seconds(signals: dict[str, np.ndarray], notes: list[str]) -> np.ndarray | None:
+    """Each row's time as a number, or None if the log has no times that can be read."""
+    columns = [signals[name] for name in ("date", "time") if name in signals]
+    if not columns:
+        return None
+    if columns[-1].dtype.kind in "fiu":
+        return columns[-1].astype(float)
+    texts = pd.Series(columns[0]).astype(str)
+    if len(columns) == 2:
+        texts = texts + " " + pd.Series(columns[1]).astype(str)
+    sample = texts.iloc[len(texts) // 2]
+    if np.isfinite(_as_numbers(np.array([sample]))[0]):
+        readings = [_as_numbers(texts.to_numpy())]
+    elif (dates := _dates(texts, sample)) or ":" not in sample:
+        readings = dates
+    else:
+        readings = [pd.to_timedelta(texts, errors="coerce").dt.total_seconds().to_numpy()]
+    readings = [times for times in readings if np.isfinite(times).mean() > 0.9]
+    if not readings:
+        notes.append(f"Times such as {sample!r:.40} cannot be read, so gaps and the rows' order are not checked.")
+        return None
+    # Only the times between rows matter, and swapping the day and the month spreads the rows out.
+    return min(readings, key=lambda times: (np.isnan(times).sum(), np.nanmax(times) - np.nanmin(times)))
+
+
+def _dates(texts: pd.Series, sample: str) -> list[np.ndarray]:
+    """Seconds since 1970, under each format that the sample may be in."""
+    if sample[:4].isdigit() and sample[4:5] == "-":
+        formats = ["ISO8601"]
+    else:
+        with warnings.catch_warnings(action="ignore"):
+            formats = sorted({guess_datetime_format(sample, dayfirst=first) for first in (False, True)} - {None})
+    dates = (pd.to_datetime(texts, format=form, errors="coerce", utc=True) for form in formats)
+    return [(times - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy() for times in dates]
