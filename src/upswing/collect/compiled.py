@@ -16,7 +16,8 @@ from upswing.core.clock import Clock
 from upswing.core.programs import as_key
 from upswing.core.rollout import Rollout
 from upswing.core.spaces import MASK, Arrays
-from upswing.envs.compiled.env import CompiledEnv, EnvState, Outcome
+from upswing.core.traces import Traces
+from upswing.envs.compiled.env import CompiledEnv, EnvState, Outcome, episode_key
 from upswing.envs.compiled.tracing import EnvProgram, TracedEnv
 from upswing.envs.contract import Fault, find_fault
 from upswing.envs.groups import ALL
@@ -111,21 +112,20 @@ class CompiledCollector:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _play_episodes(env: CompiledEnv, sample: bool, policy: Policy, seeds: Array, cap: Array) -> PyTree:
-    """Play an episode for each seed. Gives each one's last state, last outcome and return."""
+    """Play an episode for each seed. Gives each one's last state, last outcome, return and `info` means."""
 
-    def episode(seed: Array) -> tuple[EnvState, Outcome, Array]:
-        key = as_key(jnp.stack([jnp.zeros_like(seed), seed]))
-
+    def episode(seed: Array) -> PyTree:
         def as_batch(state: EnvState) -> Arrays:
             return {name: array[None] for name, array in state.observation.items()}
 
         def advance(carry: PyTree) -> PyTree:
-            state, _, total, view = carry
-            step_key, action_key = jax.random.split(jax.random.fold_in(key, state.elapsed + 1))
+            state, _, total, info, view = carry
+            step_key, action_key = jax.random.split(episode_key(seed, state.elapsed + 1))
             action, memory = policy.decide(policy.encoder.centred(view), action_key if sample else None)
             state, outcome = env.step(step_key, state, {name: array[0] for name, array in action.items()})
             view = policy.history.follow(view, as_batch(state), memory)
-            return state, outcome._replace(info={}), total + outcome.reward, view
+            info = {name: _averaged(mean, n, outcome.info.get(name, jnp.nan)) for name, (mean, n) in info.items()}
+            return state, outcome._replace(info={}), total + outcome.reward, info, view
 
         def goes_on(carry: PyTree) -> Array:
             """An episode also stops at a value that is not finite or an empty mask, which the caller then finds."""
@@ -134,12 +134,19 @@ def _play_episodes(env: CompiledEnv, sample: bool, policy: Policy, seeds: Array,
             can_act = finite.all() & jnp.any(state.observation.get(MASK, True))
             return ~(outcome.terminated | outcome.truncated) & (state.elapsed < cap) & can_act
 
-        state, zero, false = env.reset(jax.random.fold_in(key, 0)), jnp.float32(0), jnp.bool(False)
-        start = state, Outcome(zero, false, false, {}), zero, policy.history.begin(as_batch(state))
-        state, outcome, total, _ = jax.lax.while_loop(goes_on, advance, start)
-        return state._replace(inner=None), outcome, total
+        state, zero, false = env.reset(episode_key(seed, 0)), jnp.float32(0), jnp.bool(False)
+        info = dict.fromkeys(env.info_names, (zero, jnp.int32(0)))
+        start = state, Outcome(zero, false, false, {}), zero, info, policy.history.begin(as_batch(state))
+        state, outcome, total, info, _ = jax.lax.while_loop(goes_on, advance, start)
+        return state._replace(inner=None), outcome, total, info
 
     return jax.vmap(episode)(seeds)
+
+
+def _averaged(mean: Array, count: Array, value: ArrayLike) -> tuple[Array, Array]:
+    """A running mean of the finite values, and their count. A sum in 32 bits would lose the digits that vary."""
+    count += jnp.isfinite(value)
+    return jnp.where(jnp.isfinite(value), mean + (value - mean) / count, mean), count
 
 
 class CompiledEvaluator(Evaluator):
@@ -149,16 +156,20 @@ class CompiledEvaluator(Evaluator):
         super().__init__(traced.env, clock, options)
         self._programs = [EnvProgram(_play_episodes, clock, traced, sample) for sample in (False, True)]
 
-    def _prepare(self, policy: Playable, sample: bool, episodes: int) -> tuple[int, PlayRound]:
+    def _prepare(self, policy: Playable, sample: bool, episodes: int, traces: Traces | None) -> tuple[int, PlayRound]:
         def play_round(seeds: list[int], cap: int) -> list[Episode]:
             every = np.array(padded(seeds, EVALUATION_ENVS), np.uint32)
-            last, outcome, totals = jax.device_get(self._programs[sample](policy, every, np.int32(cap)))
+            last, outcome, totals, info = jax.device_get(self._programs[sample](policy, every, np.int32(cap)))
             lengths, unfinished = last.elapsed, ~(outcome.terminated | outcome.truncated)
             if fault := find_fault(self._env.spec.observation, outcome.reward, last.observation):
                 raise Fault(fault[1]).at(self._env.name, in_episode(lengths[fault[0]]))
             for length in lengths[unfinished & (lengths < cap)]:
                 raise Fault(NO_LEGAL_ACTION).at(self._env.name, in_episode(length))
             columns = (column[: len(seeds)].tolist() for column in (totals, lengths, unfinished, outcome.terminated))
-            return [Episode._make((*row, {})) for row in zip(*columns, strict=True)]
+            means = [
+                {name: (float(mean[lane]), int(count[lane])) for name, (mean, count) in info.items() if count[lane]}
+                for lane in range(len(seeds))
+            ]
+            return [Episode._make((*row, {}, own, None)) for *row, own in zip(*columns, means, strict=True)]
 
         return EVALUATION_ENVS, play_round

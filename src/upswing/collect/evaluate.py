@@ -1,6 +1,7 @@
 """Evaluating a policy on whole episodes. Each one that starts is played to its end, so short ones are not favoured."""
 
 import abc
+import collections
 import functools
 import logging
 import math
@@ -11,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from upswing.collect.players import Playable
-from upswing.collect.runner import Episode
+from upswing.collect.runner import MOST_INFO_FIELDS, Episode
 from upswing.core.clock import Clock
+from upswing.core.traces import Traces
 from upswing.envs.adapters.base import OpenEnv
 from upswing.envs.contract import locating_faults
 from upswing.envs.host.global_streams import seeded_streams
@@ -39,13 +41,36 @@ class Evaluation:
     """The share of episodes that ended by termination, and not at a time limit."""
     restarts: int = 0
     """How often a crashed simulator was made again. Another episode took the place of the one that it lost."""
+    info: dict[str, float] = field(default_factory=dict)
+    """Each numeric field of `info`, as its mean over all the steps that gave a finite value for it."""
+    episode_info: dict[str, list[float | None]] = field(default_factory=dict, repr=False)
+    """Each field's mean in each episode, or None where the episode never gave it."""
+    info_steps: dict[str, list[int]] = field(default_factory=dict, repr=False)
+    """The number of steps behind each of those means."""
+    terminations: list[bool] = field(default_factory=list, repr=False)
+    """Whether each episode terminated."""
 
     @classmethod
     def of(cls, episodes: list[Episode]) -> "Evaluation":
-        returns, lengths, capped, terminated, agents = zip(*episodes, strict=True)
+        returns, lengths, capped, terminated, agents, infos, _ = zip(*episodes, strict=True)
         names = dict.fromkeys(name for episode in agents for name in episode)
         means = {name: float(np.mean([episode[name] for episode in agents if name in episode])) for name in names}
-        return cls(list(returns), list(lengths), sum(capped), means, sum(terminated) / len(episodes))
+        commonest = collections.Counter(name for info in infos for name in info).most_common(MOST_INFO_FIELDS)
+        fields = {name: [info.get(name, (None, 0)) for info in infos] for name, _ in sorted(commonest)}
+        steps = {name: [count for _, count in pairs] for name, pairs in fields.items()}
+        by_episode = {name: [mean for mean, _ in pairs] for name, pairs in fields.items()}
+        info = {name: float(np.average([x or 0 for x in by_episode[name]], weights=steps[name])) for name in fields}
+        return cls(
+            list(returns),
+            list(lengths),
+            sum(capped),
+            means,
+            sum(terminated) / len(episodes),
+            info=info,
+            episode_info=by_episode,
+            info_steps=steps,
+            terminations=list(terminated),
+        )
 
     @property
     def mean_return(self) -> float:
@@ -81,21 +106,28 @@ class Evaluator(abc.ABC):
         self._warned = False
 
     @abc.abstractmethod
-    def _prepare(self, policy: Playable, sample: bool, episodes: int) -> tuple[int, PlayRound]:
+    def _prepare(self, policy: Playable, sample: bool, episodes: int, traces: Traces | None) -> tuple[int, PlayRound]:
         """Get envs ready. Gives the most episodes that one round can play, and the function that plays it."""
 
     def close(self) -> None:  # noqa: B027
         """Close the copies that it made. A later evaluation makes new ones."""
 
-    def evaluate(self, policy: Playable, episodes: int, key: np.ndarray, sample: bool = False) -> Evaluation:
-        """Play the episodes that `key` seeds, with the deterministic policy, or the stochastic one with `sample`."""
+    def evaluate(
+        self, policy: Playable, episodes: int, key: np.ndarray, sample: bool = False, traces: Traces | None = None
+    ) -> Evaluation:
+        """Play the episodes that `key` seeds, with the deterministic policy, or the stochastic one with `sample`.
+
+        Their steps are kept in `traces`, if the env has one agent and is stepped from Python.
+        """
         seeds = self._env.groups.seeds(key, episodes)
         # An env may seed or draw from the global streams, which training's envs must find as they left them.
         with self._clock.measure("evaluating"), seeded_streams(seeds[0]):
             with locating_faults(self._env.name, "in an evaluation"):
-                play = functools.partial(_in_rounds, *self._prepare(policy, sample, episodes))
+                play = functools.partial(_in_rounds, *self._prepare(policy, sample, episodes, traces))
                 played = list(play(seeds, self._cap)) if self._cap else self._play_unlimited(play, seeds)
             result = Evaluation.of(played)
+        if traces is not None:
+            traces.places = [episode.trace for episode in played if episode.trace is not None]
         if result.capped and not self._warned:
             self._warned = True
             further = "" if self._cap else f", since not all of them end within {_LONG_CAP:,}"
@@ -105,6 +137,12 @@ class Evaluator(abc.ABC):
                 "to move this cap."
             )
         return result
+
+    def repeats(self, policy: Playable, earlier: Evaluation, key: np.ndarray, sample: bool = False) -> bool:
+        """Whether the first round of an `earlier` evaluation gives the same returns when it is played again."""
+        count = min(len(earlier.returns), self._options.max_envs or EVALUATION_ENVS)
+        again = self.evaluate(policy, count, key, sample)
+        return bool(earlier.restarts or again.restarts or np.allclose(again.returns, earlier.returns[:count], atol=0))
 
     def _play_unlimited(self, play: Callable[[list[int], int], Iterator[Episode]], seeds: list[int]) -> list[Episode]:
         """Play whole episodes if they all end within the long cap, and otherwise cut them all at the short one.

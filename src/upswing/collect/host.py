@@ -12,6 +12,7 @@ from upswing.collect.players import Playable, Player, PlayerFactory
 from upswing.collect.runner import Episode, EpisodeRunner
 from upswing.core.clock import Clock
 from upswing.core.seeding import env_seeds
+from upswing.core.traces import Traces
 from upswing.envs.contract import Fault, locating_faults
 from upswing.envs.groups import ALL, OPPONENT, with_parities
 from upswing.envs.host.placement import Placement
@@ -102,9 +103,11 @@ class HostEvaluator(Evaluator):
         self._placement, self._players = placement, PlayerFactory(placement.env.groups, clock)
         self._own_pool: SplitPool | None = None
 
-    def evaluate(self, policy: Playable, episodes: int, key: np.ndarray, sample: bool = False) -> Evaluation:
+    def evaluate(
+        self, policy: Playable, episodes: int, key: np.ndarray, sample: bool = False, traces: Traces | None = None
+    ) -> Evaluation:
         before = self._placement.restarts.count
-        evaluation = super().evaluate(policy, episodes, key, sample)
+        evaluation = super().evaluate(policy, episodes, key, sample, traces)
         return dataclasses.replace(evaluation, restarts=self._placement.restarts.count - before)
 
     def close(self) -> None:
@@ -112,7 +115,7 @@ class HostEvaluator(Evaluator):
             pool, self._own_pool = self._own_pool, None
             pool.close()
 
-    def _prepare(self, policy: Playable, sample: bool, episodes: int) -> tuple[int, PlayRound]:
+    def _prepare(self, policy: Playable, sample: bool, episodes: int, traces: Traces | None) -> tuple[int, PlayRound]:
         if lender := self._placement.lender:
             pool = lender.lend()
         else:
@@ -121,7 +124,7 @@ class HostEvaluator(Evaluator):
         pool.when, players = "in an evaluation", self._players.players(policy, sample, self._options.opponent)
 
         def play_round(seeds: list[int], cap: int) -> list[Episode]:
-            runner = EpisodeRunner(self._env, pool, players, seeds)
+            runner = EpisodeRunner(self._env, pool, players, seeds, None if self._env.is_multi_agent else traces)
             for _ in runner.steps(cap):
                 pass
             # An episode that a restart dropped is replaced by one with a new seed.

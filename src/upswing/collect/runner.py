@@ -6,8 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from upswing.collect.players import Player
+from upswing.collect.step_recorder import StepRecorder
+from upswing.core.traces import Traces
 from upswing.envs.adapters.base import OpenEnv
 from upswing.envs.contract import Fault, GroupArrays, Pool, Step
+from upswing.envs.groups import ALL
+from upswing.envs.info import InfoTotals
+
+MOST_INFO_FIELDS = 128
 
 
 class Episode(NamedTuple):
@@ -19,6 +25,10 @@ class Episode(NamedTuple):
     terminated: bool
     agent_returns: dict[str, float]
     """With several agents, the return of each that is not an opponent."""
+    info: dict[str, tuple[float, int]]
+    """Each numeric field's mean, and the number of steps that gave it."""
+    trace: int | None
+    """Its place among the `Traces`, if its steps were kept."""
 
 
 def in_episode(step: int) -> str:
@@ -33,7 +43,9 @@ def padded(seeds: list[int], count: int) -> list[int]:
 class EpisodeRunner:
     """Plays an episode for each seed, side by side in the first envs of a pool, with a player for each group."""
 
-    def __init__(self, env: OpenEnv, pool: Pool, players: Mapping[str, Player], seeds: list[int]) -> None:
+    def __init__(
+        self, env: OpenEnv, pool: Pool, players: Mapping[str, Player], seeds: list[int], traces: Traces | None = None
+    ) -> None:
         self._name, self._groups, self._pool, self._players, self._seeds = env.name, env.groups, pool, players, seeds
         self.observations = pool.reset(padded(seeds, envs := pool.num_envs))
         """What the players act on next."""
@@ -44,6 +56,8 @@ class EpisodeRunner:
         self.dropped = np.zeros(envs, bool)
         """The envs whose episodes were lost to a restart."""
         self._lengths, self._terminated = np.zeros(envs, int), np.zeros(envs, bool)
+        self._info, self._traces = [InfoTotals() for _ in seeds], traces
+        self._recorder = None if traces is None else StepRecorder(env.spec, traces.most_elements)
         self._returns = {name: np.zeros((envs, len(x.agents))) for name, x in self._groups.learners.items()}
         self._acted = {name: np.zeros(returns.size, bool) for name, returns in self._returns.items()}
 
@@ -54,10 +68,14 @@ class EpisodeRunner:
                 name: player.act((self._seeds[0], time * len(self._players) + index))
                 for index, (name, player) in enumerate(self._players.items())
             }
+            if self._recorder:
+                self._recorder.before(self.observations[ALL], actions[ALL])
             try:
                 step = self._pool.step(actions, self.active)
             except Fault as fault:
                 raise fault.at(self._name, in_episode(time + 1)) from fault.__cause__
+            if self._recorder:
+                self._recorder.after(step)
             self._count(step)
             for name, player in self._players.items():
                 player.observe(step.groups[name], self.active)
@@ -75,12 +93,21 @@ class EpisodeRunner:
                 earned |= {str(agent): float(total) for agent, total, acted in rows if acted}
             mean, length = sum(earned.values()) / max(len(earned), 1), int(self._lengths[index])
             capped, terminated = bool(self.active[index]), bool(self._terminated[index])
-            episodes.append(Episode(mean, length, capped, terminated, earned if self._groups.multi_agent else {}))
+            info = {name: (total / count, int(count)) for name, (total, count) in self._info[index].items()}
+            place = None
+            if self._recorder and self._traces is not None:
+                place = self._traces.store(self._recorder.trace(index, length, terminated, info))
+            earned = earned if self._groups.multi_agent else {}
+            episodes.append(Episode(mean, length, capped, terminated, earned, info, place))
         return episodes
 
     def _count(self, step: Step) -> None:
         self.observations = step.observations
         self._lengths += self.active
+        for totals, fields, is_active in zip(self._info, step.info, self.active.tolist(), strict=False):
+            for name, value in fields.items() if is_active else ():
+                if name in totals or len(totals) < MOST_INFO_FIELDS:
+                    totals.count(name, value, 1)
         for name, returns in self._returns.items():
             np.add(returns, step.groups[name].reward.reshape(returns.shape), out=returns, where=self.active[:, None])
             self._acted[name] |= step.groups[name].valid

@@ -76,6 +76,8 @@ class Step(NamedTuple):
     groups: dict[str, Transition]
     done: Flags
     """For each env, whether the episode is over for all its agents."""
+    info: list[dict[str, float]]
+    """For each env, the numeric fields of its `info`. Only a step with `active` gives them: see `Pool.take_info`."""
 
     @property
     def observations(self) -> GroupArrays:
@@ -94,7 +96,7 @@ class Step(NamedTuple):
         for name, observation in observations.items():
             no = np.zeros(len(next(iter(observation.values()))), bool)
             groups[name] = Transition(observation, observation, np.zeros(len(no)), no, truncated=~no, valid=no)
-        return cls(groups, np.ones(num_envs, bool))
+        return cls(groups, np.ones(num_envs, bool), [{}] * num_envs)
 
 
 class Pool(Protocol):
@@ -109,7 +111,7 @@ class Pool(Protocol):
         """Step each env and reset those that end. With `active`, only those envs matter, and none needs a reset."""
 
     def take_info(self) -> InfoTotals:
-        """The totals of the numeric `info` fields since the last call."""
+        """The totals of the numeric `info` fields since the last call, over the steps without `active`."""
 
     def save(self) -> list[str] | None:
         """Each env's state, or None if they offer no way to save it."""
@@ -121,6 +123,9 @@ class Pool(Protocol):
 
 def arrays_in(nested: object) -> list[np.ndarray]:
     """The arrays in nested dicts, tuples and lists, such as a `Step`. Workers need this without importing JAX."""
+    if isinstance(nested, Step):
+        # Its `info` may hold a timing, which never repeats.
+        return arrays_in((nested.groups, nested.done))
     if isinstance(nested, dict | tuple | list):
         parts = nested.values() if isinstance(nested, dict) else nested
         return [array for part in parts for array in arrays_in(part)]

@@ -14,6 +14,18 @@ def is_one_number(array: np.ndarray) -> bool:
     return array.size == 1 and array.dtype.kind in "fiub"
 
 
+def numeric_fields(*infos: Mapping[str, object]) -> dict[str, float]:
+    """The finite numbers in one step's `info`. Given each agent's `info`, it averages over those that have a field."""
+    found: dict[str, list[float]] = {}
+    for info in infos:
+        for key, value in info.items():
+            if isinstance(value, NUMBERS) or (isinstance(value, np.ndarray) and is_one_number(value)):
+                number = float(value if isinstance(value, NUMBERS) else value.item())
+                if math.isfinite(number):
+                    found.setdefault(str(key), []).append(number)
+    return {key: sum(numbers) / len(numbers) for key, numbers in found.items()}
+
+
 class InfoHistory:
     """Remembers the episode in which one lane first gave each key, to tell whether the key recurs."""
 

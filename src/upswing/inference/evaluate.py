@@ -9,12 +9,10 @@ from upswing.collect.evaluate import Evaluation, EvaluatorOptions
 from upswing.core.clock import Clock
 from upswing.core.programs import persistent_cache
 from upswing.core.seeding import Stream, stream_key
-from upswing.core.types import EnvLike, PathLike
+from upswing.core.types import EnvLike
 from upswing.envs.check import CheckReport, check_env
 from upswing.envs.open import open_env
-from upswing.inference.policy_env import load_opponent, open_policy_and_env, parse_env_settings
-from upswing.networks.policy import Policy
-from upswing.networks.team import Team
+from upswing.inference.policy_env import PlayerLike, choose_env, load_opponent, load_player, parse_env_settings
 from upswing.settings.fields import settings_of
 from upswing.settings.run import RunSettings
 
@@ -22,7 +20,7 @@ _CHECK_SECONDS = 10.0
 
 
 def evaluate(
-    policy: Policy | Team | PathLike,
+    policy: PlayerLike,
     env: EnvLike = None,
     episodes: int = 100,
     *,
@@ -46,14 +44,15 @@ def evaluate(
     max_steps = as_setting("max_steps", max_steps, "eval_max_steps")
     num_envs = None if num_envs is None else as_setting("num_envs", num_envs, "eval_episodes")
     with persistent_cache(), contextlib.ExitStack() as resources:
-        policy, opened, max_envs = open_policy_and_env(policy, env, env_settings, allow_code)
+        player, stored = load_player(policy, allow_code)
+        opened = (choice := choose_env(env, stored, env_settings)).open(player)
         resources.callback(opened.close)
-        options = EvaluatorOptions(max_steps, num_envs or max_envs, load_opponent(opened, allow_code))
+        options = EvaluatorOptions(max_steps, num_envs or choice.max_envs, load_opponent(opened, allow_code))
         restarts = opened.new_restarts()
         resources.callback(restarts.log_remaining)
         evaluator = open_backend(opened, restarts, Clock()).evaluator(options)
         resources.callback(evaluator.close)
-        return evaluator.evaluate(policy, episodes, stream_key(seed, Stream.SCORE), sample)
+        return evaluator.evaluate(player, episodes, stream_key(seed, Stream.SCORE), sample)
 
 
 def check(env: EnvLike, steps: int = 5000, *, num_envs: int | None = None, **env_settings: object) -> CheckReport:

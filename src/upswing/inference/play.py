@@ -19,16 +19,14 @@ from upswing.core.seeding import Stream, stream_key
 from upswing.core.types import EnvLike, PathLike
 from upswing.envs.contract import Fault, locating_faults
 from upswing.inference.evaluate import as_setting
-from upswing.inference.policy_env import load_opponent, open_policy_and_env
-from upswing.networks.policy import Policy
-from upswing.networks.team import Team
+from upswing.inference.policy_env import PlayerLike, choose_env, load_opponent, load_player
 from upswing.storage.video import check_video_path, write_video
 
 _TINY_SIDE, _ZOOMED_SIDE = 16, 200
 
 
 def play(
-    policy: Policy | Team | PathLike,
+    policy: PlayerLike,
     env: EnvLike = None,
     video: PathLike | None = None,
     *,
@@ -49,14 +47,15 @@ def play(
     mode = "human" if video is None else "rgb_array"
     played: list[Episode] = []
     with persistent_cache(), _quiet_pygame():
-        policy, opened, _ = open_policy_and_env(policy, env, env_settings, allow_code, mode)
+        player, stored = load_player(policy, allow_code)
+        opened = choose_env(env, stored, env_settings).open(player, mode)
         with contextlib.closing(opened), locating_faults(opened.name, "while playing"):
             shown = opened.renderable(mode)
             if video is None and getattr(shown, "render_mode", None) != mode:
                 advice = "it must take render_mode='human', keep it, and draw in step()."
                 raise EnvError(f"{opened.name} has no window: {advice}")
             pool = opened.pool_type([shown], opened.groups)
-            players = PlayerFactory(opened.groups, Clock()).players(policy, sample, load_opponent(opened, allow_code))
+            players = PlayerFactory(opened.groups, Clock()).players(player, sample, load_opponent(opened, allow_code))
 
             def steps() -> Iterator[object]:
                 """Yields whenever there is something new to see: after each reset, and after each step."""

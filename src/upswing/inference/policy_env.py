@@ -7,7 +7,9 @@ import logging
 import os
 from pathlib import Path
 
+from upswing.collect.players import Playable
 from upswing.core import references
+from upswing.core.controllers import RANDOM, Controller
 from upswing.core.errors import EnvError, SettingError, nearest
 from upswing.core.programs import start_backend
 from upswing.core.types import EnvLike, PathLike, Table
@@ -26,46 +28,101 @@ from upswing.storage.run_folder import CONFIG
 
 INHERITED_SETTINGS = {"env_kwargs", "max_episode_steps", "atari_protocol", "self_play", "opponent", "env_restarts"}
 """The settings of a run that also hold when its policy is played."""
+PlayerLike = Playable | PathLike | object
+"""A policy, its path, any form of a controller, or "random"."""
 
 
-def open_policy_and_env(
-    policy: Policy | Team | PathLike,
-    env: EnvLike,
-    env_settings: Table,
-    allow_code: bool,
-    render_mode: str | None = None,
-) -> tuple[Policy | Team, OpenEnv, int | None]:
-    """Load a policy and open `env`, or else its run's env. The last value is a limit on the copies of that env."""
-    start_backend()
-    stored: Table = {}
-    if not isinstance(policy, Policy | Team):
-        if not isinstance(policy, str | os.PathLike):
-            raise SettingError(
-                f"policy must be a Policy (such as run.policy) or a path, not a {type(policy).__name__}."
+@dataclasses.dataclass(frozen=True)
+class EnvChoice:
+    """The env to play in and its settings. Each player opens it for itself, on the observation keys that it reads."""
+
+    env: EnvLike
+    settings: EnvSettings
+    trained_through: bool
+    """Whether the policy was trained through this env's wrappers."""
+    max_envs: int | None
+
+    def with_arguments(self, arguments: Table) -> "EnvChoice":
+        settings = dataclasses.replace(self.settings, env_kwargs=self.settings.env_kwargs | arguments)
+        return dataclasses.replace(self, settings=settings)
+
+    def open(self, player: Playable, render_mode: str | None = None, beside: Playable | None = None) -> OpenEnv:
+        """Open it for `player`. If a controller cannot be given every key, it gets those of the policy `beside` it."""
+        if isinstance(player, Controller):
+            try:
+                return _open_for_controller(self.env, self.settings, render_mode)
+            except EnvError:
+                if not (isinstance(beside, Policy) and (keys := _keys_of(beside))):
+                    raise
+            return _open_for_controller(
+                self.env, dataclasses.replace(self.settings, observation_keys=keys), render_mode
             )
-        config = policy_path(policy).with_name(CONFIG)
-        policy = load_policy(policy, allow_code=allow_code)
-        stored = read_config(config) if config.exists() else {}
-        env = _scored_env(stored) if env is None else env
+        with contextlib.ExitStack() as on_failure:
+            opened = open_for_policy(self.env, player, self.settings, render_mode=render_mode)
+            on_failure.callback(opened.close)
+            require_raw(opened, trained_through=self.trained_through)
+            on_failure.pop_all()
+        return opened
+
+
+def load_player(player: PlayerLike, allow_code: bool) -> tuple[Playable, Table]:
+    """A policy or a controller, and the settings of its run if it has one."""
+    start_backend()
+    if isinstance(player, Playable):
+        return player, {}
+    is_named = isinstance(player, str) and references.is_reference(player) and not Path(player).expanduser().exists()
+    if is_named or callable(player) or hasattr(player, "act") or (isinstance(player, str) and player == RANDOM):
+        controller = Controller(references.anchor(player))
+        if not controller.is_random:
+            controller.load()
+        return controller, {}
+    if not isinstance(player, str | os.PathLike):
+        found = type(player).__name__
+        raise SettingError(f"Give a Policy (such as run.policy), a path or a controller, not a {found}.")
+    if Path(player).suffix == ".py":
+        raise SettingError(f"Name the controller in {player} too, as in {player}:Name.")
+    config = policy_path(player).with_name(CONFIG)
+    policy, stored = load_policy(player, allow_code=allow_code), read_config(config) if config.exists() else {}
+    if controller_of(policy) and (named := stored.get("improve")) and not references.is_placeholder(named):
+        policy = load_policy(player, controller=named, allow_code=allow_code)
+    return policy, stored
+
+
+def controller_of(player: Playable) -> Controller | None:
+    """The controller that a policy corrects."""
+    return player.correction.controller if isinstance(player, Policy) and player.correction else None
+
+
+def choose_env(env: EnvLike, stored: Table, env_settings: Table) -> EnvChoice:
+    """`env`, or else the env of the run whose settings are `stored`."""
+    env = _scored_env(stored) if env is None else env
     # The run's own settings still hold for its env under another path, but not for another env or a made one.
     is_own, is_scored = (_is_named(env, stored.get(name)) for name in ("env", "eval_env"))
     names = INHERITED_SETTINGS if is_own else INHERITED_SETTINGS - {"env_kwargs"} if is_scored else set()
     inherited = {name: stored[name] for name in stored.keys() & names}
     if env is None or references.is_placeholder(env):
-        raise SettingError("No file names this policy's env. Give it with --env (env= in Python).")
+        raise SettingError("No file names the env to play in. Give it with --env (env= in Python).")
     if references.is_placeholder((inherited | env_settings).get("env_kwargs")):
         raise SettingError("This run's env_kwargs held Python objects. In Python, pass them again as env_kwargs=.")
     settings = parse_env_settings({"backend": "gymnasium", **inherited, **env_settings})
     if not references.is_placeholder(arguments := inherited.get("env_kwargs", {})):
         merged = parse_env_settings({"env_kwargs": arguments}).env_kwargs | settings.env_kwargs
         settings = dataclasses.replace(settings, env_kwargs=merged)
+    # A run that has no name for its env can only be given it again as an object.
+    trained_through = is_own or is_scored or references.is_placeholder(stored.get("env"))
+    return EnvChoice(
+        env, settings, trained_through, 1 if (is_own or is_scored) and stored.get("num_envs") == 1 else None
+    )
+
+
+def _open_for_controller(env: EnvLike, settings: EnvSettings, render_mode: str | None) -> OpenEnv:
     with contextlib.ExitStack() as on_failure:
-        opened = open_for_policy(env, policy, settings, render_mode=render_mode)
+        opened = open_env(env, settings, render_mode).on_host()
         on_failure.callback(opened.close)
-        # A run that has no name for its env can only be given it again as an object.
-        require_raw(opened, trained_through=is_own or is_scored or references.is_placeholder(stored.get("env")))
+        # Reading the spaces refuses those that are not supported.
+        _ = opened.groups
         on_failure.pop_all()
-    return policy, opened, 1 if (is_own or is_scored) and stored.get("num_envs") == 1 else None
+    return opened
 
 
 def open_for_policy(

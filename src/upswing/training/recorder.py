@@ -110,6 +110,7 @@ def _score(evaluation: Evaluation) -> Table:
         "returns": evaluation.returns,
         "lengths": evaluation.lengths,
         "terminated": evaluation.terminated,
+        "info": evaluation.info,
         "capped": evaluation.capped,
         "capped_at": max(evaluation.lengths) if evaluation.capped else None,
         **({"agent_returns": evaluation.agent_returns} if evaluation.agent_returns else {}),

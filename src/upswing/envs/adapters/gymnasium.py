@@ -12,6 +12,7 @@ from upswing.envs.adapters.base import AddFinding, OpenEnv, Timer
 from upswing.envs.contract import Fault, Flags, GroupArrays, Pool, Step, StepResult, Transition, one_number
 from upswing.envs.groups import ALL
 from upswing.envs.host.local_pool import LocalPool
+from upswing.envs.info import numeric_fields
 from upswing.envs.spec import MASK_METHOD, MaskSource, attribute_of, first_info
 
 Result = TypeVar("Result")
@@ -23,7 +24,7 @@ def has_reset_and_step(env: object) -> bool:
 
 class GymnasiumPool(LocalPool):
     def step(self, actions: GroupArrays, active: Flags | None = None) -> Step:
-        spec, ended = self.groups.by_name[ALL].spec, []
+        spec, ended, info = self.groups.by_name[ALL].spec, [], self._blank_info(active)
         final, reward = spec.blank(self.num_envs), np.zeros(self.num_envs)
         terminated, truncated = np.zeros(self.num_envs, bool), np.zeros(self.num_envs, bool)
         for index in self._indices(active):
@@ -41,10 +42,12 @@ class GymnasiumPool(LocalPool):
                 self._info.add(result[4], done, self._histories[index])
                 if done:
                     ended.append(index)
+            else:
+                info[index] = numeric_fields(result[4])
         self._check(ALL, final, reward)
         observation = self._reset_ended(ended, {ALL: final})[ALL] if ended else final
         transition = Transition(observation, final, reward, terminated, truncated, np.ones(self.num_envs, bool))
-        return Step({ALL: transition}, terminated | truncated)
+        return Step({ALL: transition}, terminated | truncated, info)
 
     def _write_reset(self, index: int, observation: object, info: Table, into: GroupArrays) -> None:
         spec = self.groups.by_name[ALL].spec

@@ -10,10 +10,11 @@ import jax
 import numpy as np
 
 from upswing.core.errors import EnvError
-from upswing.core.spaces import MASK, MASK_KEY
+from upswing.core.spaces import MASK, MASK_KEY, Arrays
 from upswing.core.types import Table
 from upswing.envs.adapters.base import AddFinding, OpenEnv, Timer
 from upswing.envs.adapters.gymnasium import GymnasiumPool, InspectedEnv, has_reset_and_step
+from upswing.envs.compiled.env import EnvState, Outcome, episode_key
 from upswing.envs.compiled.tracing import TracedEnv
 from upswing.envs.contract import Pool, StepResult
 from upswing.envs.host.split_pool import SplitPool
@@ -73,16 +74,21 @@ class SteppedJaxEnv(gymnasium.Env):
         self._env, compiled = env, TracedEnv(env).current()
         self.observation_space, self.action_space = env.space("observation"), env.space("action")
         self.metadata = getattr(env.instance, "metadata", {})
-        self._reset, self._step = jax.jit(compiled.reset), jax.jit(compiled.step)
+
+        def step(seed: jax.Array, state: EnvState, action: Arrays) -> tuple[EnvState, Outcome]:
+            return compiled.step(jax.random.split(episode_key(seed, state.elapsed + 1))[0], state, action)
+
+        self._reset, self._step = jax.jit(lambda seed: compiled.reset(episode_key(seed, 0))), jax.jit(step)
 
     def reset(self, *, seed: int | None = None, options: Table | None = None) -> tuple[object, Table]:
         super().reset(seed=seed)
-        self._state = self._reset(self._key())
+        self._seed = np.uint32(self.np_random.integers(2**32) if seed is None else seed)
+        self._state = self._reset(self._seed)
         return self._observation(), {}
 
     def step(self, action: object) -> StepResult:
         arrays = {leaf.name: leaf.find(action) for leaf in self._env.spec.action.leaves}
-        self._state, outcome = self._step(self._key(), self._state, arrays)
+        self._state, outcome = self._step(self._seed, self._state, arrays)
         reward, terminated, truncated, info = jax.device_get(outcome)
         return self._observation(), reward, terminated, truncated, info
 
@@ -93,9 +99,6 @@ class SteppedJaxEnv(gymnasium.Env):
         if not hasattr(self._env.instance, "render"):
             raise EnvError(f"{self._env.name} cannot be drawn. Give it a render(state) that returns an RGB array.")
         return self._env.instance.render(jax.device_get(self._state.inner))
-
-    def _key(self) -> jax.Array:
-        return jax.random.key(self.np_random.integers(2**31), impl="threefry2x32")
 
     def _observation(self) -> object:
         observation = self._env.spec.observation.join(jax.device_get(self._state.observation))

@@ -10,10 +10,12 @@ import numpy as np
 
 from upswing.core.errors import EnvError, SettingError, describe_exception
 from upswing.core.spaces import MASK, MASK_KEY, STATE, Arrays, Layout, Leaf
+from upswing.core.types import Table
 from upswing.envs.adapters.base import AddFinding, OpenEnv, Timer
 from upswing.envs.contract import Fault, Flags, GroupArrays, Pool, Step, Transition, one_number
 from upswing.envs.groups import AgentGroups, group_agents
 from upswing.envs.host.local_pool import LocalPool
+from upswing.envs.info import numeric_fields
 from upswing.envs.spec import AgentSpec, first_info
 
 Observed = tuple[Mapping[Hashable, object], Mapping[str, object], object]
@@ -32,9 +34,15 @@ class PettingZooPool(LocalPool):
         for name, group in self.groups.by_name.items():
             lanes = self.num_envs * len(group.agents)
             groups[name] = Transition(final[name], final[name], np.zeros(lanes), *np.zeros((3, lanes), bool))
+        info = self._blank_info(active)
         for index in self._indices(active):
             try:
-                self._step_env(index, actions, groups, count_info=active is None)
+                infos = self._step_env(index, actions, groups)
+                if active is None:
+                    for agent, own in infos.items():
+                        self._info.add(own, agent not in self.envs[index].agents, self._histories[index, agent])
+                else:
+                    info[index] = numeric_fields(*infos.values())
                 done[index] = not self.envs[index].agents
             except Exception as error:
                 raise Fault.of(error, "step", index) from error
@@ -43,7 +51,7 @@ class PettingZooPool(LocalPool):
         if active is None and done.any():
             observations = self._reset_ended(np.flatnonzero(done).tolist(), final)
             groups = {name: transition._replace(observation=observations[name]) for name, transition in groups.items()}
-        return Step(groups, done)
+        return Step(groups, done, info)
 
     def save(self) -> list[str] | None:
         states = super().save()
@@ -54,7 +62,8 @@ class PettingZooPool(LocalPool):
         super().restore(list(own))
         self._swapped = list(swapped)
 
-    def _step_env(self, index: int, actions: GroupArrays, into: dict[str, Transition], count_info: bool) -> None:
+    def _step_env(self, index: int, actions: GroupArrays, into: dict[str, Transition]) -> dict[Hashable, Table]:
+        """Step one env. Gives the `info` of each agent that acted and is not an opponent."""
         acting, lanes = set(self.envs[index].agents), list(self._lanes(index))
         chosen = {
             agent: self.groups.by_name[name].spec.action.join_row(actions[name], lane)
@@ -76,10 +85,10 @@ class PettingZooPool(LocalPool):
                     raise EnvError(f"{agent} has terminated or been truncated, but is still in env.agents")
                 transition.reward[lane], transition.valid[lane] = one_number(rewards.get(agent, 0), "reward"), True
                 transition.terminated[lane], transition.truncated[lane] = terminated, truncated
-                if count_info and name in self.groups.learners:
-                    self._info.add(infos.get(agent, {}), left, self._histories[index, agent])
             if not left or (agent in acting and agent in observations):
                 self._write(index, name, agent, observed, transition.final_observation, lane, left)
+        learners = self.groups.learners
+        return {agent: infos.get(agent, {}) for name, agent, _ in lanes if agent in acting and name in learners}
 
     def _write_reset(self, index: int, observation: Any, info: Mapping[str, object], into: GroupArrays) -> None:
         if not (present := self._present(index)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections.abc import Iterator
 from typing import Any, Self
 
 import gymnasium
@@ -126,10 +127,16 @@ class VectorPool:
         except Exception as error:
             raise Fault.of(error, "step") from error
         if self.mode == AutoresetMode.SAME_STEP:
-            self._count_info(info, ~done, done)
-            self._count_info(info.get("final_info", {}), done, done)
+            fields = [*self._numeric_fields(info, ~done), *self._numeric_fields(info.get("final_info", {}), done)]
         else:
-            self._count_info(info, valid, done)
+            fields = list(self._numeric_fields(info, valid))
+        by_lane: list[dict[str, float]] = [] if active is None else [{} for _ in range(self.num_envs)]
+        for key, values, present in fields:
+            if active is None:
+                self._count_info(key, values, present, done)
+            else:
+                for lane in np.flatnonzero(present & np.isfinite(values)).tolist():
+                    by_lane[lane][str(key)] = float(values[lane])
         for lane in np.flatnonzero(done).tolist():
             self._histories[lane].episode += 1
         if self.mode == AutoresetMode.NEXT_STEP:
@@ -138,7 +145,7 @@ class VectorPool:
             for name, fresh in self._reset(~done, options={"reset_mask": done.copy()}).items():
                 observation[name][done] = fresh[done]
         self._check(reward, final, observation)
-        return Step({ALL: Transition(observation, final, reward, terminated, truncated, valid)}, done)
+        return Step({ALL: Transition(observation, final, reward, terminated, truncated, valid)}, done, by_lane)
 
     def take_info(self) -> InfoTotals:
         info, self._info = self._info, InfoTotals()
@@ -226,14 +233,17 @@ class VectorPool:
             return self.spec.action.read_mask(final[MASK_KEY][lane])
         return True
 
-    def _count_info(self, info: Table, rows: Flags, done: Flags) -> None:
+    def _numeric_fields(self, info: Table, rows: Flags) -> Iterator[tuple[str, np.ndarray, Flags]]:
+        """Each field's name, its values, and the lanes among `rows` that gave it."""
         for key, values in info.items():
             is_numeric = isinstance(values, np.ndarray) and values.shape == rows.shape and values.dtype.kind in "fiub"
             if is_numeric and not str(key).startswith("_") and key not in self._ignored_info:
-                present = rows & info.get(f"_{key}", True)
-                self._info.add_batch(key, values, present, done)
-                if key not in self._info.recurring and present.any() and self._histories[present.argmax()].recurs(key):
-                    self._info.recurring.add(key)
+                yield key, values, rows & info.get(f"_{key}", True)
+
+    def _count_info(self, key: str, values: np.ndarray, present: Flags, done: Flags) -> None:
+        self._info.add_batch(key, values, present, done)
+        if key not in self._info.recurring and present.any() and self._histories[present.argmax()].recurs(key):
+            self._info.recurring.add(key)
 
 
 def _lost_final(name: str) -> EnvError:

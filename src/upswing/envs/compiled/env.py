@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from upswing.core.errors import EnvError
+from upswing.core.programs import as_key
 from upswing.core.spaces import MASK, MASK_KEY, Arrays
 from upswing.core.stored import stored
 from upswing.envs.contract import Fault
@@ -40,9 +41,10 @@ class CompiledEnv:
         action = {leaf.name: jax.ShapeDtypeStruct(leaf.shape, jnp.int32) for leaf in spec.action.leaves}
         # A state often starts as the integer 0 and goes on as a float, so its dtypes are those after some steps.
         first = jax.eval_shape(self._reset, key)
-        self.state_shapes = jax.eval_shape(
-            lambda k, s, a: self._step(k, self._step(k, s, a)[0], a)[0], key, first, action
+        self.state_shapes, outcome = jax.eval_shape(
+            lambda k, s, a: self._step(k, self._step(k, s, a)[0], a), key, first, action
         )
+        self.info_names = tuple(outcome.info)
         start, later = (jax.tree.map(lambda array: array.shape, state.inner) for state in (first, self.state_shapes))
         if _form(first) != _form(self.state_shapes):
             raise Fault(f"reset() and step() give states of different forms: {start} and {later}")
@@ -105,6 +107,14 @@ class CompiledEnv:
             # Logits of 0 and −∞ would pass for the opposite mask. Traced code cannot raise, but an empty mask will.
             arrays[MASK] = (flat == 1) & jnp.all((flat == 0) | (flat == 1))
         return arrays
+
+
+def episode_key(seed: Array, step: ArrayLike) -> PRNGKeyArray:
+    """The key of a step of the episode with this seed, which is the same whether or not the episode is compiled.
+
+    Step 0 is the reset. A later step's key is split between the env and the policy.
+    """
+    return jax.random.fold_in(as_key(jnp.stack([jnp.zeros_like(seed), seed])), step)
 
 
 def _form(tree: PyTree) -> tuple[object, list[tuple[int, ...]]]:

@@ -152,6 +152,9 @@ class LocalPool(abc.ABC):
     def _blank(self) -> GroupArrays:
         return {name: x.spec.blank(self.num_envs * len(x.agents)) for name, x in self.groups.by_name.items()}
 
+    def _blank_info(self, active: Flags | None) -> list[dict[str, float]]:
+        return [] if active is None else [{}] * self.num_envs
+
     def _indices(self, active: Flags | None) -> Iterable[int]:
         return range(self.num_envs) if active is None else np.flatnonzero(active).tolist()
 

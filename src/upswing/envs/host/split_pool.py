@@ -141,4 +141,6 @@ def _concatenate(parts: Any) -> Any:
         return {name: _concatenate([part[name] for part in parts]) for name in parts[0]}
     if isinstance(parts[0], tuple):
         return type(parts[0])(*map(_concatenate, zip(*parts, strict=True)))
+    if isinstance(parts[0], list):
+        return [item for part in parts for item in part]
     return np.concatenate(parts)
