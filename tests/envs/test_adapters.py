@@ -51,7 +51,7 @@ def test_the_episode_runner_plays_anything_that_acts():
         def act(self, key):
             return {"action": self.seen / 10}
 
-        def observe(self, transition):
+        def observe(self, transition, active=None):
             self.begin(transition.observation)
 
     env = source_of(Counter)
