@@ -57,7 +57,7 @@ def test_the_episode_runner_plays_anything_that_acts():
     env = source_of(Counter)
     runner = EpisodeRunner(env, env.pool(), {"all": Echo()}, [0])
     np.testing.assert_allclose([actions["all"]["action"].item() for actions, _ in runner.steps(9)], [0, 0.1, 0.2])
-    assert runner.episodes() == [(6, 3, False, True, {})]
+    assert runner.episodes() == [(6, 3, False, True, {}, {"count": (2, 3), "is_success": (1 / 3, 3)}, None)]
 
 
 def test_a_worker_imports_no_jax(monkeypatch):
