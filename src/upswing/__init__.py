@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from upswing.core.errors import UpswingError as UpswingError
     from upswing.inference.evaluate import check as check
     from upswing.inference.evaluate import evaluate as evaluate
+    from upswing.inference.export.c.files import export_c as export_c
     from upswing.inference.export.onnx import export_onnx as export_onnx
     from upswing.inference.play import play as play
     from upswing.jobs.job import SeedResult as SeedResult
@@ -34,6 +35,7 @@ else:
         "collect.evaluate": ["Evaluation"],
         "core.errors": ["UpswingError"],
         "inference.evaluate": ["check", "evaluate"],
+        "inference.export.c.files": ["export_c"],
         "inference.export.onnx": ["export_onnx"],
         "inference.play": ["play"],
         "jobs.job": ["SeedResult"],

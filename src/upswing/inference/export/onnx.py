@@ -1,7 +1,6 @@
 """Exporting a policy as one ONNX file, which needs only onnxruntime and NumPy."""
 
 import contextlib
-import dataclasses
 import importlib
 import json
 import logging
@@ -16,8 +15,9 @@ import numpy as np
 from jaxtyping import Array
 
 from upswing.core.errors import StorageError, UpswingError, describe_exception, import_extra
-from upswing.core.spaces import MASK, MASK_KEY, MEMORY, Leaf
+from upswing.core.spaces import MASK, MEMORY, Leaf
 from upswing.core.types import PathLike
+from upswing.inference.export.ports import ports, with_legal_controller
 from upswing.maths.kernels import standard_operations
 from upswing.networks.policy import Policy, decide
 from upswing.networks.team import Team
@@ -61,7 +61,7 @@ def _convert(policy: Policy) -> bytes:
     frozen = jax.device_get(policy)
 
     def act(*arrays: Array) -> list[Array | None]:
-        view = {leaf.name: array for leaf, array in zip(inputs, arrays, strict=True)}
+        view = with_legal_controller(frozen, {leaf.name: array for leaf, array in zip(inputs, arrays, strict=True)})
         actions, memory = frozen.decide(view | ({MASK: view[MASK] > 0} if policy.masked else {}))
         return [memory if leaf.name == MEMORY else actions[leaf.name] for leaf in outputs]
 
@@ -91,26 +91,6 @@ def _quiet_converter() -> Iterator[None]:
     finally:
         inner.setLevel(level)
         logging.root.handlers[:] = handlers
-
-
-def ports(policy: Policy) -> tuple[dict[str, Leaf], dict[str, Leaf]]:
-    """The file's inputs and outputs by name. ONNX lets no output share an input's name."""
-    stack, width = (policy.encoder.frames,) * (policy.encoder.frames > 1), policy.history.width
-    inputs = {x.name: dataclasses.replace(x, shape=(*stack, *x.shape)) for x in policy.encoder.layout.leaves}
-    actions, memory = policy.action_layout.leaves, Leaf(MEMORY, (), False, (width,), "float32", (), ())
-    if policy.masked:
-        inputs[_unused(MASK_KEY, inputs)] = Leaf(MASK, (), False, (policy.action_layout.options,), "bool", (), ())
-    if width:
-        inputs[_unused("memory", inputs)] = memory
-    prefix = ""
-    while any(prefix + leaf.name in inputs for leaf in actions):
-        prefix += "action."
-    outputs = {prefix + leaf.name: leaf for leaf in actions}
-    return inputs, outputs | ({_unused("next_memory", inputs | outputs): memory} if width else {})
-
-
-def _unused(name: str, taken: dict[str, Leaf]) -> str:
-    return _unused(f"policy.{name}", taken) if name in taken else name
 
 
 def _check_converter() -> None:
@@ -169,7 +149,7 @@ def _verify(session: Any, policy: Policy) -> None:
     view |= {name: view[name] + np.asarray(origin, float) for name, origin in policy.encoder.origins.items()}
     feed = {name: view[leaf.name].astype(leaf.dtype) for name, leaf in inputs.items()}
     view = {x.name: feed[name].astype(view[x.name].dtype) for name, x in inputs.items()}
-    actions, memory = decide(policy, policy.encoder.centred(view), None)
+    actions, memory = decide(policy, with_legal_controller(policy, policy.encoder.centred(view)), None)
     expected = policy.in_env_types(actions) | {MEMORY: memory}
     for leaf, found in zip(outputs.values(), session.run(None, feed), strict=True):
         wanted = np.asarray(expected[leaf.name], float)
