@@ -66,7 +66,7 @@ class Correction(eqx.Module):
         others = np.repeat(np.maximum(np.array(head.choices, np.float32) - 1, 1), head.choices)
         chosen = one_hot(self._suggested(view, discrete=True) - head.start, head.choices)
         logits = chosen * jnp.log(others * (1 - self.noise) / self.noise)
-        return side_by_side(jnp.zeros((len(logits), heads[0].outputs)), logits) if len(heads) > 1 else logits
+        return side_by_side(jnp.zeros((logits.shape[0], heads[0].outputs)), logits) if len(heads) > 1 else logits
 
     def _suggested(self, view: Arrays, discrete: bool) -> Array:
         """The controller's present action, of its Box leaves or of its discrete ones."""

@@ -49,7 +49,7 @@ def export_c(policy: Policy | Team, path: PathLike) -> list[CExport]:
             f"{quoted(path.name)} cannot name the C files and their functions. Give a name like tank.c: a letter, then "
             "letters, digits or underscores, and not math.c, whose header would hide the standard one."
         )
-    exports, contents = [], {}
+    exports, contents = [], dict[Path, str]()
     for file, own in _sources(jax.device_get(policy), path).items():
         _require_exportable(own)
         export, texts = _translate(own, file)

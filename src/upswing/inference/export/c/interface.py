@@ -106,7 +106,7 @@ class Interface:
 
     def header(self, needs: str) -> str:
         prefix, upper, history = self.prefix, self.upper, self.policy.history
-        usage = f"Fill a {prefix}_observation with raw readings in the env's units, and call {prefix}_act once a step."
+        usage = f"Fill {prefix}_observation with raw readings in the env's units, and call {prefix}_act once a step."
         if self.controller:
             names = ", ".join(field.name for field in self.controller.values())
             usage += f" This policy corrects a controller: run that first, and put its action in {names}."

@@ -12,7 +12,7 @@ from upswing.networks.encoder import KNEE
 from upswing.networks.heads import BoxHead
 
 # Bytes on a Cortex-M4, fitted to what arm-none-eabi-gcc -Os makes.
-_CODE_PER_STATEMENT, _STACK_FRAMES = 16, 256
+_CODE_PER_STATEMENT, _CODE_PER_LOOP, _STACK_FRAMES = 16, 36, 256
 
 _REQUIREMENTS = """\
 #if defined(__FAST_MATH__) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
@@ -69,7 +69,8 @@ def source(names: Interface) -> tuple[str, Footprint]:
         code + "\n",
     ]
     floats += policy.feature_size + len(policy.actor.output.bias) + policy.history.width
-    code_bytes = routine_bytes + _CODE_PER_STATEMENT * len(re.findall(r";$", code, re.MULTILINE))
+    statements, loops = (len(re.findall(pattern, code, re.MULTILINE)) for pattern in (";$", r"^ +for \("))
+    code_bytes = routine_bytes + _CODE_PER_STATEMENT * statements + _CODE_PER_LOOP * loops
     return "\n\n".join(parts), Footprint(constants.bytes, code_bytes, 4 * floats + _STACK_FRAMES, names.memory_size)
 
 

@@ -171,7 +171,7 @@ def choices(names: Interface, constants: Constants, head: ChoiceHead) -> list[st
     body, parameters, arguments = ["float *own = &logits[FIRST_LOGIT[i]];"], "", ""
     if correction:
         # With the controller at the first option of every choice, the policy's own rule gives the values.
-        view = {x.leaf.name: np.tile(np.int32(x.leaf.low), correction.frames) for x in names.controller.values()}
+        view = {x.leaf.name: np.array(correction.frames * x.leaf.low, np.int32) for x in names.controller.values()}
         lead = np.ravel(np.asarray(policy.head_start(view)))[-head.outputs :][np.cumsum(counts) - counts]
         constants.add("HEAD_START", "What is added to the logit of the controller's option.", lead)
         body += ["if (controller >= FIRST_VALUE[i] && controller <= FIRST_VALUE[i] + (OPTIONS[i] - 1)) {"]
