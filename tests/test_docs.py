@@ -13,7 +13,7 @@ import upswing
 from upswing.cli import main as cli
 from upswing.cli.flags import setting_groups, show_default
 from upswing.studies import definition
-from upswing.training import config
+from upswing.training import config, imitate
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -58,6 +58,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     """Each run is cut to one rollout, and each study to one seed. How well they learn is for the benchmarks."""
     build = config.build
     monkeypatch.setattr(config, "build", lambda group, values: build(group, values | {"steps": 1}))
+    monkeypatch.setattr(imitate, "EFFORT", imitate.Effort(1, 1, 2, 1, (0.1,)))
     monkeypatch.setattr(definition, "_seeds", lambda *given: [0])
     monkeypatch.setattr(upswing, "tune", functools.partial(small_tune, upswing.tune))
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

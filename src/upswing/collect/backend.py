@@ -20,6 +20,8 @@ class Backend(NamedTuple):
     collector: Callable[[Policies, int, int], Collector]
     """Makes a collector, from example policies, the number of envs and the steps in a rollout."""
     evaluator: Callable[[EvaluatorOptions], Evaluator]
+    placement: Callable[[], Placement]
+    """Gives what opens copies of the env that are stepped from Python."""
 
 
 def open_backend(
@@ -28,7 +30,10 @@ def open_backend(
     """Tracing checks a compiled env. A host env is checked with a few steps if `training_envs` copies are to train."""
     if env.is_compiled:
         traced = TracedEnv(env)
-        return Backend(partial(CompiledCollector, traced, clock), partial(CompiledEvaluator, traced, clock))
+        on_host = partial(Placement, env.on_host(), restarts)
+        return Backend(partial(CompiledCollector, traced, clock), partial(CompiledEvaluator, traced, clock), on_host)
     step_seconds = check_for_training(Placement(env, restarts), training_envs) if training_envs else 0
     placement = Placement(env, restarts, step_seconds, has_spare_cores)
-    return Backend(partial(HostCollector, placement, clock), partial(HostEvaluator, placement, clock))
+    return Backend(
+        partial(HostCollector, placement, clock), partial(HostEvaluator, placement, clock), lambda: placement
+    )

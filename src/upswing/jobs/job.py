@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from upswing.core import references
 from upswing.core.errors import SettingError, UpswingError, describe_exception
 from upswing.core.types import PathLike, Table
-from upswing.core.user_files import Code, modules_behind
+from upswing.core.user_files import Code, code_behind, modules_behind
 from upswing.settings.run import RANDOM_OPPONENT
 from upswing.storage import run_folder
 from upswing.storage.policy_file import policy_path
+from upswing.storage.step_log import is_log, log_files
 from upswing.training.config import Config
 from upswing.training.user_code import code_of
 
@@ -34,7 +36,10 @@ class JobFiles(NamedTuple):
     def of(cls, config: Config, data: tuple[Path, ...], code: list[Code] | None = None) -> "JobFiles":
         """The files of a run that also reads `data`. Unless `code` is given, it is found from the config."""
         code = code_of(config, modules_of_objects(config)) if code is None else code
-        paths = [file for one in code for file in one.files] + list(data)
+        if config.run.imitate is not None and not is_log(config.run.imitate):
+            references.load_users_files(controller := [references.name_of(config.run.imitate)])
+            code = [*code, *code_behind(controller)]
+        paths = [file for one in code for file in one.files] + list(data) + log_files(config.run.imitate)
         if start := config.run.warm_start:
             paths += filter(Path.is_file, (policy_path(start), Path(start, run_folder.CHECKPOINT)))
         if (opponent := config.env_settings.opponent) and opponent != RANDOM_OPPONENT:

@@ -137,7 +137,7 @@ def _job(folder: Path, changes: Table, data: tuple[Path, ...], client: Scheduler
         settings = {name: value for name, value in changes.items() if name != "accept_code_change"}
         if file.name == run_folder.CONFIG and (folder / run_folder.CHECKPOINT).exists():
             # A run that has started needs its warm start no longer, and it may be gone.
-            settings["warm_start"] = None
+            settings["warm_start"] = settings["imitate"] = None
         # After an error this seed will fail on its worker, and the others can run.
         with contextlib.suppress(UpswingError):
             return Job(folder, changes, files=JobFiles.of(resumed_config(file, settings), data))

@@ -9,7 +9,7 @@ from upswing.settings.fields import Code, load_code, setting
 ENV_SETTINGS = ("env", "eval_env")
 CODE_SETTINGS = ("env", "algo", "network", "memory", "surrogate", "optimiser", "eval_env", "improve")
 """Those that may name a file of the user's."""
-PATH_SETTINGS = (*CODE_SETTINGS, "warm_start", "opponent")
+PATH_SETTINGS = (*CODE_SETTINGS, "warm_start", "opponent", "imitate")
 RANDOM_OPPONENT = "random"
 MEMORIES = ("none", "gru", "lstm")
 INITIAL_STD = 0.6
@@ -26,6 +26,9 @@ class RunSettings:
     seed: int = setting(0, "The seed of every random stream in the run.", at_least=0, at_most=2**63 - 1)
     preset: bool = setting(True, "Use the env's tuned preset, where it has one.")
     warm_start: str | None = setting(None, "A run folder or policy file whose networks this run starts from.")
+    imitate: object | None = setting(
+        None, "A controller, as file.py:Name, or a log of steps. The run starts from a clone of it."
+    )
     target_return: float | None = setting(None, "Stop at the first evaluation whose mean return is at least this.")
     time_budget: float | None = setting(
         None, "Stop after this many seconds of one train or resume call, or of a study's run in all.", above=0
@@ -111,7 +114,8 @@ class NetworkSettings:
     distribution: Literal["gaussian", "squashed", "beta"] = setting("gaussian", "The distribution of Box actions.")
     initial_std: float | None = setting(
         None,
-        f"A Gaussian's first standard deviation, before rescaling. Left out: {INITIAL_STD}, or the warm start's.",
+        f"A Gaussian's first standard deviation, before rescaling. Left out: {INITIAL_STD}, the warm start's, or "
+        "with imitate the most that costs little.",
         above=0,
     )
     learn_std: bool = setting(True, "Learn that standard deviation.")

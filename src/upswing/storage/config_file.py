@@ -48,7 +48,7 @@ def tidy_settings(table: Table, folder: Path, where: str) -> Table:
     values = {key.replace("-", "_"): references.anchor(value, folder) for key, value in table.items()}
     if len(values) < len(table):
         raise SettingError(f"{where} gives one setting twice, with a hyphen and with an underscore.")
-    for name in ("warm_start", "opponent"):
+    for name in ("warm_start", "opponent", "imitate"):
         if isinstance(path := values.get(name), str) and path != RANDOM_OPPONENT and (folder / path).exists():
             values[name] = str(folder / path)
     return values

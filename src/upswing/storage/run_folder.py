@@ -20,6 +20,7 @@ POLICY = "policy.safetensors"
 LAST = "last.safetensors"
 BEST = "best.safetensors"
 PEAK = "training-peak.safetensors"
+CLONE = "clone.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 CODE = "code.json"
 NEXT_CONFIG = "next-config.toml"
@@ -31,7 +32,7 @@ ANIMATION = "policy.gif"
 EVENTS = "events.out.tfevents.upswing"
 """Each `train` or `resume` adds its start time to this name."""
 SNAPSHOTS = tuple(f"snapshot-{tenth}.safetensors" for tenth in range(10))
-POLICIES = (POLICY, LAST, BEST, PEAK, *SNAPSHOTS)
+POLICIES = (POLICY, LAST, BEST, PEAK, CLONE, *SNAPSHOTS)
 RESULTS = (SUMMARY, CURVE, REPORT)
 # A policy with no checkpoint is refused on resuming, so clearing takes the policy first.
 FILES = (*RESULTS, *POLICIES, CHECKPOINT, ANIMATION, EVENTS, CODE, METRICS, NEXT_CONFIG, CONFIG)

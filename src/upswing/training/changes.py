@@ -16,7 +16,7 @@ from upswing.storage.config_file import read_config, storable
 from upswing.training.config import Config, resolve_config
 from upswing.training.loop import Loop
 
-_FIXED = {*settings_of(NetworkSettings), "warm_start"} - {"memory_span"}
+_FIXED = {*settings_of(NetworkSettings), "warm_start", "imitate"} - {"memory_span"}
 # These say how long a run lasts and how it is judged, and not what an update learns.
 _FREE = {*settings_of(RunSettings), "env_restarts"} - _FIXED
 
@@ -37,7 +37,7 @@ def describe_changes(file: Path, config: Config, changes: Table, goes_on: bool) 
         old, new = before[name], now[name]
         if references.is_placeholder(old) or references.is_placeholder(new):
             continue
-        if name in CODE_SETTINGS:
+        if name in (*CODE_SETTINGS, "imitate"):
             old, new = references.short_name(old), references.short_name(new)
         if repr(old) == repr(new):
             continue

@@ -14,6 +14,7 @@ from upswing.settings.fields import Code, Group, parse_group, settings_of
 from upswing.settings.presets import preset_for
 from upswing.settings.run import ENV_SETTINGS, INITIAL_STD, RANDOM_OPPONENT, EnvSettings, NetworkSettings, RunSettings
 from upswing.storage.config_file import read_config, storable
+from upswing.storage.step_log import is_log
 from upswing.training import improve
 from upswing.training.registration import Registration
 
@@ -31,6 +32,15 @@ _FAMILIAR_NAMES = {
     "net_arch": "hidden_sizes",
     "algorithm": "algo",
     "optimizer": "optimiser",
+}
+# A clone has much to lose: from large steps, from a critic's gradient in its trunk, and from being made to explore.
+_GENTLE: Table = {"shared_trunk": False, "target_entropy": None}
+_GENTLE_PPO = _GENTLE | {"learning_rate": "linear:3e-4:0", "critic_learning_rate": "linear:1e-3:0"}
+_IMITATION_DEFAULTS: dict[str | None, Table] = {
+    "vpg": {"policy_learning_rate": "linear:1e-3:0"},
+    "ppo": _GENTLE_PPO,
+    "penalty-ppo": _GENTLE_PPO,
+    "penalty-ppo-replay": _GENTLE | {"learning_rate": "linear:1e-4:0"},
 }
 
 
@@ -95,7 +105,8 @@ def resolve_config(given: Table, file: PathLike | None = None) -> Config:
         for name, value in given.items()
     }
     for name, value in values.items():
-        if references.is_placeholder(value):
+        # What was imitated is needed only until it has been cloned.
+        if references.is_placeholder(value) and name != "imitate":
             raise SettingError(
                 f"This run's {name} was a Python object ({references.short_name(value)}) that no file can name. "
                 f"In Python, pass it again as {name}=."
@@ -115,12 +126,17 @@ def resolve_config(given: Table, file: PathLike | None = None) -> Config:
     values = algorithm_type.network_defaults | values
     if improves := build(NetworkSettings, values).improve is not None:
         values = values | {name: value for name, value in improve.DEFAULTS.items() if name not in chosen}
+    if imitates := build(RunSettings, values).imitate is not None:
+        gentle = _IMITATION_DEFAULTS.get(built_in_behind(algorithm_type), {})
+        values = values | {name: value for name, value in gentle.items() if name not in chosen}
     run, env_settings = build(RunSettings, values), build(EnvSettings, values)
     network, algorithm = build(NetworkSettings, values), build(algorithm_type, values)
     network.validate()
     if improves:
         improve.refuse_misfits(network)
-    if not run.warm_start:
+    if imitates:
+        run = _with_source_checked(run, improves)
+    if not (run.warm_start or imitates):
         network = dataclasses.replace(network, initial_std=network.initial_std or INITIAL_STD)
     elif "initial_std" not in chosen:
         network = dataclasses.replace(network, initial_std=None)
@@ -136,6 +152,16 @@ def resolve_config(given: Table, file: PathLike | None = None) -> Config:
     if run.eval_env is None:
         chosen -= {"eval_env"}
     return Config(env, algo, run, env_settings, network, algorithm, chosen)
+
+
+def _with_source_checked(run: RunSettings, improves: bool) -> RunSettings:
+    """The settings of a run that imitates, with the path of a log made absolute."""
+    if improves or run.warm_start:
+        other = "improve" if improves else "warm_start"
+        raise SettingError(f"imitate and {other} each say where the policy starts. Give one of the two.")
+    if isinstance(run.imitate, str) and is_log(run.imitate) and (path := Path(run.imitate).expanduser()).exists():
+        return dataclasses.replace(run, imitate=str(path.resolve()))
+    return run
 
 
 def build(group: type[Group], values: Table) -> Group:

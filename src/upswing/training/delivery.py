@@ -24,7 +24,7 @@ from upswing.training.engine import Engine
 _MARGIN = 0.05
 _MIN_EPISODES = 10
 # The file that keeps each kind of candidate, and the header key under which its return is stored.
-_RETURN_KEYS = {run_folder.BEST: "eval_return", run_folder.PEAK: "training_return"}
+_RETURN_KEYS = {run_folder.BEST: "eval_return", run_folder.PEAK: "training_return", run_folder.CLONE: "clone_return"}
 
 
 class Candidate(NamedTuple):
@@ -91,6 +91,21 @@ class PolicySelector:
         settings = self._engine.config.network
         stored = load_policy(file, network=settings.network, memory=settings.memory)
         return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(stored))
+
+    def keep_clone(self, policy: Policy | Team, mean_return: float) -> None:
+        """Keep the policy that the run starts from, as a candidate."""
+        self._candidates[run_folder.CLONE] = Candidate(policy, 0, mean_return)
+
+    def unless_worse_than_clone(self, chosen: Delivery) -> Delivery:
+        """`chosen`, or the clone that the run started from if that is clearly better."""
+        if not (self._can_choose and (clone := self._candidates.get(run_folder.CLONE))):
+            return chosen
+        episodes = max(2 * self._run.eval_episodes, _MIN_EPISODES)
+        first, later = (self._engine.play(one.policy, episodes, Stream.CHOOSE) for one in (clone, chosen))
+        if not clearly_better(first.returns, later.returns, 0):
+            return chosen
+        means = f"{first.mean_return:.6g} against {later.mean_return:.6g} for the policy from step {chosen.step:,}"
+        return Delivery(clone.policy, 0, "earlier", f"it is the clone, which scored {means}, on {episodes} episodes")
 
     def forget_training_returns(self) -> None:
         self._candidates.pop(run_folder.PEAK, None)

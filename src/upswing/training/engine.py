@@ -1,7 +1,9 @@
 """The engine: a run's env, learners, collector and evaluator, and how they are built."""
 
 import contextlib
+import functools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from upswing.collect.backend import open_backend
@@ -21,6 +23,7 @@ from upswing.envs.open import open_env
 from upswing.envs.wrappers import require_raw
 from upswing.inference.policy_env import load_opponent, open_for_policy
 from upswing.learning.learner import Learner, LearnerState
+from upswing.learning.stages.normaliser import KeepOutputs
 from upswing.networks.heads import require_resolution
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
@@ -30,6 +33,7 @@ from upswing.storage.run_folder import METRICS
 from upswing.training import improve
 from upswing.training.config import Config
 from upswing.training.footprint import refuse_oversized
+from upswing.training.imitate import Imitator, open_source
 from upswing.training.state import RunState, Snapshots
 from upswing.training.warm_start import warm_start
 
@@ -49,15 +53,21 @@ class Engine:
     opponent: Policy | None
     """The saved policy that the setting `opponent` names."""
     clock: Clock
+    imitator: Callable[[], Imitator]
+    """For a run with the setting `imitate`, opens its source. Only a new run calls it."""
 
     def start(self, checkpoint: Checkpoint | None) -> RunState:
         """The state of a new run, or of the one that `checkpoint` holds."""
         seed, iteration = self.config.run.seed, checkpoint.header["iteration"] if checkpoint else 0
-        envs = self.collector.start(stream_key(seed, Stream.RESET, iteration))
         learners = {name: learner.start() for name, learner in self.learners.items()}
+        imitation, warnings = None, list[str]()
+        # Cloning may borrow the training envs, so it comes before their episodes begin.
+        if self.config.run.imitate is not None and not checkpoint:
+            learners[ALL], imitation, warnings = self.imitator().clone_into(learners[ALL])
+        envs = self.collector.start(stream_key(seed, Stream.RESET, iteration))
         episodes = {name: Episodes.begin(learner.algorithm.num_envs) for name, learner in self.learners.items()}
         snapshots = Snapshots.begin(learners[ALL].agent.policy) if self.env.settings.self_play else None
-        fresh = RunState(learners, envs, episodes, snapshots)
+        fresh = RunState(learners, envs, episodes, snapshots, warnings=tuple(warnings), imitation=imitation)
         return self._resume(fresh, checkpoint) if checkpoint else fresh
 
     def policy(self, state: RunState) -> Policy | Team:
@@ -97,11 +107,22 @@ def as_one_policy(policies: dict[str, Policy], groups: AgentGroups) -> Policy | 
 
 
 def open_engine(
-    config: Config, eval_env: EnvLike, resources: contextlib.ExitStack, resuming: bool, has_spare_cores: bool = True
+    config: Config,
+    eval_env: EnvLike,
+    resources: contextlib.ExitStack,
+    resuming: bool,
+    has_spare_cores: bool = True,
+    has_started: bool = False,
 ) -> Engine:
-    """Build a run's parts, and find every mistake that can be found without compiling. `resources` closes the envs."""
+    """Build a run's parts, and find every mistake that can be found without compiling. `resources` closes the envs.
+
+    `has_started` says that there is a checkpoint, also where the run may yet start again and so is not `resuming`.
+    """
     clock = Clock()
     env, config = _open_training_env(config, resources, resuming)
+    source = functools.cache(functools.partial(open_source, config, env))
+    if config.run.imitate is not None and not (resuming or has_started):
+        source()
     num_envs, restarts = config.algorithm.num_envs, env.new_restarts()
     backend = eval_backend = open_backend(env, restarts, clock, num_envs, has_spare_cores)
 
@@ -127,7 +148,14 @@ def open_engine(
     resources.callback(restarts.log_remaining)
     if config.network.improve is not None and not (resuming or config.run.warm_start):
         learners[ALL].first = improve.with_gentle_noise(learners[ALL].first, evaluator, config.run.seed)
-    return Engine(config, env, learners, collector, evaluator, evaluates, opponent, clock)
+
+    def imitator() -> Imitator:
+        imitated = source()
+        # A long log is not kept for the whole run.
+        source.cache_clear()
+        return Imitator(imitated, config, backend.placement, evaluator, clock)
+
+    return Engine(config, env, learners, collector, evaluator, evaluates, opponent, clock, imitator)
 
 
 def _open_training_env(config: Config, resources: contextlib.ExitStack, resuming: bool) -> tuple[OpenEnv, Config]:
@@ -164,6 +192,8 @@ def _create_learners(config: Config, env: OpenEnv, resuming: bool, clock: Clock)
         state = LearnerState.create(algorithm, config.network, group.spec, key)
         if config.run.warm_start and not resuming:
             state = warm_start(state, config.run.warm_start, config.network.initial_std)
+        if config.run.imitate is not None:
+            state = state._replace(stages=state.stages | {"normaliser": KeepOutputs()})
         learners[name] = Learner(algorithm, group.spec, state, clock)
     return learners
 

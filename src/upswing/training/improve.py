@@ -13,13 +13,12 @@ from upswing.learning.learner import LearnerState
 from upswing.networks.correction import MOST_NOISE
 from upswing.networks.policy import Policy
 from upswing.settings.run import NetworkSettings
+from upswing.training.gentle_start import noisiest_affordable
 
 DEFAULTS: Table = {"backend": "gymnasium", "score_episodes": 100, "target_entropy": None}
 """For those of these settings that the run's algorithm has."""
 _NOISES = MOST_NOISE / 2.0 ** np.arange(7, -1, -1)
 _EPISODES = 20
-# Exploring may cost this share of the controller's return, or of the spread of its returns if that is larger.
-_EXPLORATION_COST = 0.15
 
 
 def refuse_misfits(network: NetworkSettings) -> None:
@@ -30,13 +29,8 @@ def refuse_misfits(network: NetworkSettings) -> None:
 def with_gentle_noise(first: LearnerState, evaluator: Evaluator, seed: int) -> LearnerState:
     """The untrained state with the most noise that costs little, found by doubling it from next to none."""
     policy, key = first.agent.policy, stream_key(seed, Stream.START)
-    returns = np.array(evaluator.evaluate(policy, _EPISODES, key).returns)
-    least = returns.mean() - _EXPLORATION_COST * max(abs(returns.mean()), returns.std())
-    gentle = _with_noise(policy, _NOISES[0])
-    for noise in _NOISES[1:]:
-        if evaluator.evaluate(tried := _with_noise(policy, noise), _EPISODES, key, sample=True).mean_return < least:
-            break
-        gentle = tried
+    policies = [_with_noise(policy, noise) for noise in _NOISES]
+    gentle = noisiest_affordable(policies, lambda one, sample: evaluator.evaluate(one, _EPISODES, key, sample))
     return first._replace(agent=dataclasses.replace(first.agent, policy=gentle))
 
 

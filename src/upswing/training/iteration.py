@@ -16,6 +16,7 @@ from upswing.envs.groups import ALL, OPPONENT
 from upswing.learning.learner import Learned, LearnerState
 from upswing.networks.policy import Policy
 from upswing.training.engine import Engine
+from upswing.training.gentle_start import with_actor_held
 from upswing.training.state import RunState
 
 Row = dict[str, float]
@@ -55,6 +56,8 @@ def make_plan(engine: Engine, state: RunState) -> Plan:
         return stream_key(engine.config.run.seed, stream, state.iteration)
 
     algorithms = {name: learner.algorithm.at(_progress(engine, state)) for name, learner in engine.learners.items()}
+    if engine.config.run.imitate is not None:
+        algorithms = {ALL: with_actor_held(algorithms[ALL], state.step, engine.config.run.steps)}
     opponent = engine.opponent
     if state.snapshots:
         opponent = state.snapshots.draw(state.learners[ALL].agent.policy, key(Stream.OPPONENT))

@@ -17,6 +17,7 @@ from upswing.core.seeding import Stream
 from upswing.storage import run_folder
 from upswing.storage.checkpoint import Checkpoint
 from upswing.storage.metrics import MetricsTable, read_metrics
+from upswing.training.clone_report import describe
 from upswing.training.delivery import Delivery, PolicySelector
 from upswing.training.engine import Engine
 from upswing.training.iteration import Row, advance
@@ -65,7 +66,11 @@ class Loop:
         self.selector = PolicySelector(engine, self.table)
         if checkpoint:
             self.selector.restore(checkpoint.path.parent, engine.policy(self.state))
-        elif self.recorder and self.config.run.warm_start:
+        elif imitation := self.state.imitation:
+            self.selector.keep_clone(engine.policy(self.state), imitation["clone_return"])
+            for line in (describe(imitation), *self.state.warnings):
+                _log.warning(f"{self.title}: {line}")
+        if self.recorder and not checkpoint and (self.config.run.warm_start or self.state.imitation):
             self.recorder.checkpoint(self.state, self.selector)
 
     @property
@@ -144,7 +149,7 @@ class Loop:
         # Save first, since the episodes below can take long, or crash the process.
         if self.recorder:
             self._save(self.recorder)
-        delivery = self.selector.choose(last.policy, last.step)
+        delivery = self.selector.unless_worse_than_clone(self.selector.choose(last.policy, last.step))
         episodes = self.config.run.score_episodes
         evaluation = self.engine.play(delivery.policy, episodes, Stream.SCORE) if episodes else None
         gap = self._find_gap(delivery, evaluation) if evaluation else None
@@ -172,6 +177,7 @@ class Loop:
             delivery=delivery,
             gap=gap,
             warnings=state.warnings,
+            imitation=state.imitation,
             last_policy=last.policy,
             best_policy=(self.selector.best or delivery).policy,
             metrics=self.table.arrays(),

@@ -83,6 +83,7 @@ class Recorder:
             **(_score(evaluation) if evaluation else {"score": None, "returns": []}),
             "gap": gap and dataclasses.asdict(gap),
             "warnings": state.warnings,
+            **({"imitation": state.imitation} if state.imitation else {}),
             "constant_inputs": delivery.policy.constant_inputs(),
             "code": self.code.digest,
             "seconds": self.clock.seconds(),
@@ -92,7 +93,7 @@ class Recorder:
 
     def resume_command(self) -> str:
         """The shell command or Python call that continues this run."""
-        if unnamed := self.config.placeholders():
+        if unnamed := [name for name in self.config.placeholders() if name != "imitate"]:
             return f"upswing.resume({str(self.folder)!r}, {', '.join(f'{name}=...' for name in unnamed)})"
         return run_folder.resume_command(self.folder)
 

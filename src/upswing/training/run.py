@@ -48,6 +48,8 @@ class Run:
     gap: Gap | None
     """Set if the score is far from the training return."""
     warnings: tuple[str, ...]
+    imitation: Table | None = field(repr=False)
+    """For a run that started from a clone, how well that fitted."""
     last_policy: Policy | Team = field(repr=False)
     best_policy: Policy | Team = field(repr=False)
     """The policy of the best evaluation during training, or the delivered one if there was none."""

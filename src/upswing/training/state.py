@@ -10,6 +10,7 @@ from upswing.collect.collector import CollectorState
 from upswing.collect.episodes import Episodes
 from upswing.core.clock import Clock
 from upswing.core.stored import stored
+from upswing.core.types import Table
 from upswing.learning.learner import LearnerState
 from upswing.networks.policy import Policy
 from upswing.storage.checkpoint import Checkpoint, write_checkpoint
@@ -60,17 +61,20 @@ class RunState(NamedTuple):
     reached_target: bool = False
     warnings: tuple[str, ...] = ()
     """What has gone wrong so far without stopping the run, such as an absurd observation."""
+    imitation: Table | None = None
+    """For a run that started from a clone, how well that fitted."""
 
     def save(self, path: Path, seed: int, clock: Clock) -> None:
         header = {"seed": seed} | {name: getattr(self, name) for name in _COUNTERS}
         times = {"seconds": clock.seconds(), "cpu_seconds": clock.cpu_seconds}
-        rest = {"saved_envs": self.collector.saved_envs, "warnings": self.warnings}
+        rest = {"saved_envs": self.collector.saved_envs, "warnings": self.warnings, "imitation": self.imitation}
         write_checkpoint(path, header | times | rest, self._trees())
 
     def restored(self, checkpoint: Checkpoint) -> "RunState":
         """The state that `checkpoint` holds, in the structure of this one."""
         header, (learners, envs, episodes, snapshots) = checkpoint.header, checkpoint.restore(self._trees()).values()
         state = RunState(learners, CollectorState(envs, header["saved_envs"]), episodes, snapshots)
+        state = state._replace(imitation=header.get("imitation"))
         return state._replace(**{name: header[name] for name in _COUNTERS}, warnings=tuple(header.get("warnings", ())))
 
     def _trees(self) -> dict[str, PyTree]:

@@ -91,7 +91,8 @@ def reopen_run(
     if checkpoint and not (exact or accepts_edits):
         code.refuse_edits(folder)
     resources.enter_context(persistent_cache(config.run.compilation_cache))
-    engine = open_engine(config, config.run.eval_env, resources, checkpoint is not None and not exact, has_spare_cores)
+    started = checkpoint is not None
+    engine = open_engine(config, config.run.eval_env, resources, started and not exact, has_spare_cores, started)
     if checkpoint is None or (exact and not _resumes_exactly(checkpoint, engine)):
         return Loop(engine, code, folder, None, resources)
     if exact:

@@ -1,6 +1,8 @@
 """The stage that adds a rollout's observations to the normaliser. Its statistics live in the agent's encoders."""
 
+import dataclasses
 import functools
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -8,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from upswing.core.spaces import Arrays
+from upswing.core.stored import stored
 from upswing.learning.outliers import worst_readings
 from upswing.learning.stages import Context, Proceed
 from upswing.networks.agent import Agent
@@ -15,7 +18,14 @@ from upswing.networks.encoder import Encoder
 from upswing.networks.rewrite import can_rewrite_inputs, rewrite_inputs
 
 
-def update_normaliser(state: None, context: Context, proceed: Proceed) -> tuple[None, Context]:
+@stored()
+class KeepOutputs(NamedTuple):
+    """The stage's state for a policy that starts out trained, and that new statistics must therefore not change."""
+
+
+def update_normaliser(
+    state: KeepOutputs | None, context: Context, proceed: Proceed
+) -> tuple[KeepOutputs | None, Context]:
     """The new statistics take effect only after the update, so that the first minibatch's probability ratio is 1."""
     agent, rollout = context.agent, context.rollout
     worst = (*context.worst_values, *worst_readings(agent, rollout))
@@ -28,10 +38,33 @@ def update_normaliser(state: None, context: Context, proceed: Proceed) -> tuple[
         for old, new in zip(agent.encoders, observed, strict=True)
     ]
     context = proceed(context._replace(agent=agent.with_encoders(*during), worst_values=worst))
+    if state is not None:
+        agent = keep_outputs(context.agent, observed[0])
+        return state, context._replace(agent=agent.with_encoders(agent.policy.encoder, *observed[1:]))
     agent = zero_new_inputs(context.agent, observed[0])
     if context.algorithm.focus:
         agent = keep_mean_output(agent, observed[0], rollout.observation, rollout.valid_rows)
     return None, context._replace(agent=agent.with_encoders(*observed))
+
+
+def keep_outputs(agent: Agent, moved: Encoder) -> Agent:
+    """The agent on the normaliser `moved`, with the same outputs as before wherever no feature is compressed.
+
+    A network that cannot be rewritten keeps the statistics of each feature that has varied.
+    """
+    before, after = agent.policy.encoder.moments, moved.moments
+    if not (moved.normalise and before.mean.size):
+        return agent.with_encoders(moved)
+    if not can_rewrite_inputs(agent):
+        mean, variance = (
+            jnp.where(before.variance > 0, old, new) for old, new in zip(before[1:], after[1:], strict=True)
+        )
+        moved = dataclasses.replace(moved, moments=after._replace(mean=mean, variance=variance))
+        return zero_new_inputs(agent, moved).with_encoders(moved)
+    one_hot = 0, moved.size - before.mean.size
+    centre = jnp.pad((after.mean - before.mean) * before.inverse_deviation, one_hot)
+    spread = jnp.pad(jnp.sqrt(after.variance) * before.inverse_deviation, one_hot, constant_values=1)
+    return rewrite_inputs(agent, moved, centre, spread)
 
 
 def keep_mean_output(agent: Agent, moved: Encoder, observation: Arrays, valid: Float[Array, " n"]) -> Agent:

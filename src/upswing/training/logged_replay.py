@@ -1,0 +1,48 @@
+"""Putting a log's steps in the replay buffer, before the run has taken any of its own."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from upswing.algorithms.algorithm import Algorithm
+from upswing.algorithms.replay.algorithm import ReplayState
+from upswing.core.rollout import Rollout
+from upswing.learning.cloning import Cloner, as_samples
+from upswing.learning.demonstrations import Demonstrations
+from upswing.learning.learner import LearnerState
+from upswing.storage.step_log import StepLog
+
+
+def with_replay_filled(
+    state: LearnerState, algorithm: Algorithm, log: StepLog, cloner: Cloner
+) -> tuple[LearnerState, int]:
+    """The state with the log's last steps in up to half of any replay buffer, and how many steps those are."""
+    # A log lacks the keys that only the critic sees.
+    if not isinstance(state.algorithm, ReplayState) or log.reward is None or state.agent.privileged:
+        return state, 0
+    buffer, policy, lanes = state.algorithm.buffer, cloner.policy, algorithm.num_envs
+    # A step is of use if it terminated, or if the next row shows what it led to.
+    goes_on, rollout_size = np.append(~log.starts[1:], False), algorithm.rollout_steps * lanes
+    usable = np.flatnonzero(goes_on | log.terminated)
+    count = min(len(usable), buffer.rows.reward.size // 2) // rollout_size * rollout_size
+    if not count:
+        return state, 0
+    rows = usable[-count:]
+    first = np.flatnonzero(log.starts[: rows[0] + 1])[-1]
+    data = Demonstrations(log.observation, log.action, log.starts).take(np.arange(first, len(log.starts)))
+    memory = cloner.predict(data)[1] if policy.history.width else {}
+    before, after = (
+        policy.encoder.centred(data.views(own, policy.encoder.frames)) | {key: x[own] for key, x in memory.items()}
+        for own in (rows - first, rows - first + goes_on[rows])
+    )
+    action = tuple(part[rows - first] for part in as_samples(policy, data))
+    reward, terminated = np.sign(log.reward[rows]) if algorithm.clip_rewards else log.reward[rows], log.terminated[rows]
+    truncated = ~terminated & (np.diff(rows, append=-1) != 1)
+    steps = Rollout(before, action, None, reward, terminated, truncated, after, np.ones(count, bool))  # type: ignore[arg-type]
+    steps = steps._replace(bonus=None if buffer.rows.bonus is None else jnp.zeros(count))
+
+    def in_lanes(array: np.ndarray, like: jax.Array) -> jax.Array:
+        return jnp.asarray(array.reshape(lanes, -1, *array.shape[1:]).swapaxes(0, 1), like.dtype)
+
+    rollout = jax.tree.map(in_lanes, steps, buffer.rows)._replace(reward_scale=jnp.float32(1))
+    return state._replace(algorithm=state.algorithm._replace(buffer=buffer.add(rollout))), count
