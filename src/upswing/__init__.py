@@ -4,10 +4,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from upswing.analysis.comparison import Comparison as Comparison
     from upswing.analysis.report import Report as Report
     from upswing.analysis.report import report as report
-    from upswing.collect.evaluate import Evaluation as Evaluation
     from upswing.core.errors import UpswingError as UpswingError
+    from upswing.core.evaluation import Evaluation as Evaluation
     from upswing.inference.evaluate import check as check
     from upswing.inference.evaluate import evaluate as evaluate
     from upswing.inference.export.c.files import export_c as export_c
@@ -31,9 +32,10 @@ if TYPE_CHECKING:
     __version__: str
 else:
     _NAMES = {
+        "analysis.comparison": ["Comparison"],
         "analysis.report": ["Report", "report"],
-        "collect.evaluate": ["Evaluation"],
         "core.errors": ["UpswingError"],
+        "core.evaluation": ["Evaluation"],
         "inference.evaluate": ["check", "evaluate"],
         "inference.export.c.files": ["export_c"],
         "inference.export.onnx": ["export_onnx"],

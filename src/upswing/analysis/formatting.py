@@ -36,18 +36,18 @@ def as_csv(rows: list[Table]) -> bytes:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]))
     writer.writeheader()
-    writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
+    writer.writerows({name: csv_cell(value) for name, value in row.items()} for row in rows)
     return text.getvalue().encode()
 
 
 def render(template: str, **values: object) -> bytes:
     pages = jinja2.Environment(loader=jinja2.PackageLoader("upswing.analysis"), autoescape=True, trim_blocks=True)
-    pages.filters |= {"number": number, "percent": percent, "interval": interval}
+    pages.filters |= {"number": number, "percent": percent, "interval": interval, "shortened": shortened}
     pages.filters["base64"] = lambda data: base64.b64encode(data).decode()
     return pages.get_template(template).render(**values).encode()
 
 
-def _cell(value: object) -> object:
+def csv_cell(value: object) -> object:
     if isinstance(value, float):
         return f"{value:.12g}" if math.isfinite(value) else ""
     # A spreadsheet would run such a cell as a formula.

@@ -79,8 +79,10 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at this address.")
         self.add_argument("--quiet", action="store_true", help="Show no progress.")
 
-    def add_policy(self) -> None:
-        self.add_argument("policy", metavar="DIR", help="A run folder, or a policy file such as DIR/best.safetensors.")
+    def add_policy(self, or_controller: bool = False) -> None:
+        more = " Or a controller as file.py:Name, or random, with --env." * or_controller
+        text = f"A run folder, or a policy file such as DIR/best.safetensors.{more}"
+        self.add_argument("policy", metavar="DIR", help=text)
         self.add_argument("--allow-code", action="store_true", help="Import the network that the policy file names.")
 
     def add_episodes(self, default: int, cap: int | str) -> None:

@@ -1,34 +1,49 @@
 """The commands that use a trained policy or try out an env: `evaluate`, `play` and `check`."""
 
 import contextlib
-import dataclasses
 import json
 import sys
 
 import upswing
 from upswing.cli.flags import Parser
+from upswing.core.types import Table
 from upswing.settings.run import EnvSettings
 
 
 def evaluate(parser: Parser, words: list[str]) -> None:
-    """Score a policy on fresh episodes."""
-    parser.add_policy()
+    """Score a policy or a controller on fresh episodes, alone or against a rival."""
+    parser.add_policy(or_controller=True)
+    parser.add_argument(
+        "--against",
+        metavar="RIVAL",
+        help="A controller, random or another run, to play the same episodes. (default: an improved policy's "
+        "controller; none turns that off)",
+    )
+    several: Table = {"nargs": "+", "action": "extend"}
+    parser.add_argument("--sweep", metavar="NAME=V1,V2", help="Also play a grid of the env's arguments.", **several)
+    parser.add_argument("--record", metavar="FILE.csv", help="Write every step.")
+    parser.add_argument("--report", metavar="FILE.html", help="Write a page with the verdict and the trajectories.")
+    parser.add_argument("--plot", metavar="NAME", help="The columns or info fields that the page draws.", **several)
     parser.add_episodes(default=100, cap="10000, and only if the env is endless")
     parser.add_argument("--num-envs", metavar="N", help="Copies that play at once. (default: 10; 1 if the run had 1)")
-    parser.add_settings(EnvSettings, "workers", "env_restarts")
-    parser.add_argument("--json", action="store_true", help="Print JSON, with mean_return and returns.")
+    parser.add_settings(EnvSettings, "observation_keys", "workers", "env_restarts")
+    parser.add_argument(
+        "--json", action="store_true", help="Print JSON, with mean_return, returns, terminated and info."
+    )
     options = parser.read(words)
     as_json = options.pop("json", False)
     # What an env prints must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr):
         result = upswing.evaluate(**options)
-    summary = {"mean_return": result.mean_return, "standard_error": result.standard_error}
-    print(json.dumps(summary | dataclasses.asdict(result)) if as_json else f"mean return {result}")
+    print(json.dumps(result.to_json(), default=repr) if as_json else result.describe())
+    for name in ("record", "report"):
+        if name in options:
+            print(f"{name} {options[name]}", file=sys.stderr if as_json else sys.stdout)
 
 
 def play(parser: Parser, words: list[str]) -> None:
-    """Watch a policy in a window, or record it."""
-    parser.add_policy()
+    """Watch a policy or a controller in a window, or record it."""
+    parser.add_policy(or_controller=True)
     parser.add_argument("--video", metavar="FILE", help="Write a .gif or an .mp4, and open no window.")
     parser.add_episodes(default=1, cap=1000)
     options = parser.read(words)

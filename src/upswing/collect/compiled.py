@@ -11,8 +11,9 @@ from jaxtyping import Array, ArrayLike, PyTree
 from upswing.collect.collector import Collected, CollectorState, Policies, at_step
 from upswing.collect.evaluate import EVALUATION_ENVS, Evaluator, EvaluatorOptions, PlayRound
 from upswing.collect.players import Playable
-from upswing.collect.runner import Episode, in_episode, padded
+from upswing.collect.runner import in_episode, padded
 from upswing.core.clock import Clock
+from upswing.core.evaluation import Episode
 from upswing.core.programs import as_key
 from upswing.core.rollout import Rollout
 from upswing.core.spaces import MASK, Arrays

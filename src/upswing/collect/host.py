@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from upswing.collect.collector import Collected, CollectorState, Policies, at_step
-from upswing.collect.evaluate import EVALUATION_ENVS, Evaluation, Evaluator, EvaluatorOptions, PlayRound
+from upswing.collect.evaluate import EVALUATION_ENVS, Evaluator, EvaluatorOptions, PlayRound
 from upswing.collect.players import Playable, Player, PlayerFactory
-from upswing.collect.runner import Episode, EpisodeRunner
+from upswing.collect.runner import EpisodeRunner
 from upswing.core.clock import Clock
+from upswing.core.evaluation import Episode, Evaluation
 from upswing.core.seeding import env_seeds
 from upswing.core.traces import Traces
 from upswing.envs.contract import Fault, locating_faults

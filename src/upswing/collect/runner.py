@@ -1,34 +1,17 @@
 """Playing one whole episode in each env of a pool, a step at a time, for scoring or for watching."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 import numpy as np
 
 from upswing.collect.players import Player
 from upswing.collect.step_recorder import StepRecorder
+from upswing.core.evaluation import MOST_INFO_FIELDS, Episode
 from upswing.core.traces import Traces
 from upswing.envs.adapters.base import OpenEnv
 from upswing.envs.contract import Fault, GroupArrays, Pool, Step
 from upswing.envs.groups import ALL
 from upswing.envs.info import InfoTotals
-
-MOST_INFO_FIELDS = 128
-
-
-class Episode(NamedTuple):
-    total: float
-    """The return. With several agents, it is the mean of `agent_returns`."""
-    length: int
-    capped: bool
-    """Whether it was cut before it ended."""
-    terminated: bool
-    agent_returns: dict[str, float]
-    """With several agents, the return of each that is not an opponent."""
-    info: dict[str, tuple[float, int]]
-    """Each numeric field's mean, and the number of steps that gave it."""
-    trace: int | None
-    """Its place among the `Traces`, if its steps were kept."""
 
 
 def in_episode(step: int) -> str:

@@ -1,18 +1,30 @@
-"""`evaluate`, which scores a policy, and `check`, which tests an env."""
+"""`evaluate`, which scores a policy or a controller, alone or against a rival, and `check`, which tests an env."""
 
 import contextlib
 import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from upswing.collect.backend import open_backend
-from upswing.collect.evaluate import Evaluation, EvaluatorOptions
-from upswing.core.clock import Clock
+from upswing.analysis.comparison import Comparison
+from upswing.collect.players import Playable
+from upswing.core.controllers import Controller
 from upswing.core.programs import persistent_cache
 from upswing.core.seeding import Stream, stream_key
-from upswing.core.types import EnvLike
+from upswing.core.types import EnvLike, PathLike
 from upswing.envs.check import CheckReport, check_env
 from upswing.envs.open import open_env
-from upswing.inference.policy_env import PlayerLike, choose_env, load_opponent, load_player, parse_env_settings
+from upswing.inference.grid import parse_grid
+from upswing.inference.outputs import Outputs
+from upswing.inference.policy_env import (
+    PlayerLike,
+    choose_env,
+    controller_of,
+    load_player,
+    parse_env_settings,
+)
+from upswing.inference.trial import Players, Trial
 from upswing.settings.fields import settings_of
 from upswing.settings.run import RunSettings
 
@@ -26,15 +38,24 @@ def evaluate(
     *,
     seed: int = 0,
     sample: bool = False,
+    against: PlayerLike = None,
+    sweep: Mapping[str, Iterable[object]] | Sequence[str] = (),
+    record: PathLike | None = None,
+    report: PathLike | None = None,
+    plot: Sequence[str] = (),
     max_steps: int | None = None,
     num_envs: int | None = None,
     allow_code: bool = False,
     **env_settings: object,
-) -> Evaluation:
-    """Play whole episodes with the deterministic policy, or the stochastic one with `sample`.
+) -> Comparison:
+    """Play whole episodes with a controller, the deterministic policy, or the stochastic one with `sample`.
 
     `policy` may be a run folder or a policy file in one, and `env` is then the one that the run was scored on
-    unless given. An id always means the real Gymnasium env.
+    unless given. It may also be a controller or "random". An id always means the real Gymnasium env.
+
+    `against` is any of those too, and plays the same episodes. For an improved policy it is the controller, unless
+    it is "none". `sweep` gives values for some of the env's arguments, and every combination is played as well.
+    `record` is a CSV file for every step, and `report` an HTML page, which draws the columns named in `plot`.
 
     An episode of an env with no time limit is cut after `max_steps`, or without that only if it does not end. In a
     game of two sides, `opponent=` is "random" or a policy's path, and the two change sides after each episode.
@@ -43,16 +64,41 @@ def evaluate(
     episodes, seed = as_setting("episodes", episodes, "eval_episodes"), as_setting("seed", seed, "seed")
     max_steps = as_setting("max_steps", max_steps, "eval_max_steps")
     num_envs = None if num_envs is None else as_setting("num_envs", num_envs, "eval_episodes")
+    grid, outputs = parse_grid(sweep), Outputs.checked(record, report, plot)
     with persistent_cache(), contextlib.ExitStack() as resources:
         player, stored = load_player(policy, allow_code)
-        opened = (choice := choose_env(env, stored, env_settings)).open(player)
-        resources.callback(opened.close)
-        options = EvaluatorOptions(max_steps, num_envs or choice.max_envs, load_opponent(opened, allow_code))
-        restarts = opened.new_restarts()
-        resources.callback(restarts.log_remaining)
-        evaluator = open_backend(opened, restarts, Clock()).evaluator(options)
-        resources.callback(evaluator.close)
-        return evaluator.evaluate(player, episodes, stream_key(seed, Stream.SCORE), sample)
+        players = {_name_of(policy, player, "the policy"): player}
+        if not (against is False or (isinstance(against, str) and against == "none")):
+            rival, its_run = (controller_of(player), {}) if against is None else load_player(against, allow_code)
+            players = _with_rival(players, policy, against, rival) if rival else players
+            stored = its_run if isinstance(player, Controller) else stored
+        choice = choose_env(env, stored, env_settings)
+        choice = dataclasses.replace(choice, max_envs=num_envs or choice.max_envs)
+        trial = Trial(players, episodes, stream_key(seed, Stream.SCORE), sample, max_steps, allow_code)
+        trial.check(choice, outputs, grid)
+        traces = [resources.enter_context(contextlib.closing(own)) for own in outputs.new_traces(len(players))]
+        result = trial.play(choice, traces)
+        outputs.write_record(result, traces)
+        result = dataclasses.replace(result, sweep=trial.sweep(choice, grid) if grid else None)
+        outputs.write_report(result, traces, choice.settings.env_kwargs)
+        return result
+
+
+def _name_of(given: PlayerLike, player: Playable, otherwise: str) -> str:
+    if isinstance(player, Controller):
+        return player.name
+    if isinstance(given, str | os.PathLike):
+        path = Path(given).expanduser().resolve()
+        return path.name if path.is_dir() else f"{path.parent.name}/{path.name}"
+    return otherwise
+
+
+def _with_rival(first: Players, policy: PlayerLike, against: PlayerLike, rival: Playable) -> Players:
+    """Both players, under names that differ."""
+    [(name, player)], other = first.items(), _name_of(against, rival, "the rival")
+    if name == other and isinstance(policy, str | os.PathLike) and isinstance(against, str | os.PathLike):
+        name, other = str(policy), str(against)
+    return {name: player, f"{other} (rival)" if name == other else other: rival}
 
 
 def check(env: EnvLike, steps: int = 5000, *, num_envs: int | None = None, **env_settings: object) -> CheckReport:

@@ -9,11 +9,11 @@ from unittest import mock
 
 import numpy as np
 
-from upswing.collect.evaluate import Evaluation
 from upswing.collect.players import PlayerFactory
-from upswing.collect.runner import Episode, EpisodeRunner
+from upswing.collect.runner import EpisodeRunner
 from upswing.core.clock import Clock
 from upswing.core.errors import EnvError, SettingError
+from upswing.core.evaluation import Episode, Evaluation
 from upswing.core.programs import persistent_cache
 from upswing.core.seeding import Stream, stream_key
 from upswing.core.types import EnvLike, PathLike

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from upswing.collect.backend import open_backend
 from upswing.collect.collector import Collector
 from upswing.collect.episodes import Episodes
-from upswing.collect.evaluate import Evaluation, Evaluator, EvaluatorOptions
+from upswing.collect.evaluate import Evaluator, EvaluatorOptions
 from upswing.core.clock import Clock
 from upswing.core.errors import SettingError, StorageError
+from upswing.core.evaluation import Evaluation
 from upswing.core.programs import start_backend
 from upswing.core.seeding import Stream, stream_key
 from upswing.core.types import EnvLike

@@ -10,9 +10,9 @@ from pathlib import Path
 from upswing.analysis.gap import Gap, find_gap
 from upswing.analysis.remarks import on_constant_inputs
 from upswing.analysis.returns import believable_size
-from upswing.collect.evaluate import Evaluation
 from upswing.core import references
 from upswing.core.errors import StorageError, UpswingError
+from upswing.core.evaluation import Evaluation
 from upswing.core.seeding import Stream
 from upswing.storage import run_folder
 from upswing.storage.checkpoint import Checkpoint

@@ -5,7 +5,7 @@ import importlib.metadata
 from pathlib import Path
 
 from upswing.analysis.gap import Gap
-from upswing.collect.evaluate import Evaluation
+from upswing.core.evaluation import Evaluation
 from upswing.core.types import Table
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team

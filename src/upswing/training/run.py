@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import PyTree
 
 from upswing.analysis.gap import Gap
-from upswing.collect.evaluate import Evaluation
 from upswing.core.errors import UpswingError
+from upswing.core.evaluation import Evaluation
 from upswing.core.spaces import MASK, MASK_KEY, STATE, Arrays, Layout
 from upswing.core.types import Table
 from upswing.learning.learner import LearnerState

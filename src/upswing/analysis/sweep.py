@@ -1,0 +1,92 @@
+"""The results of a player and any rival over a grid of the env's arguments."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from upswing.analysis.formatting import number
+from upswing.analysis.paired import verdict
+from upswing.core.types import Table
+
+if TYPE_CHECKING:
+    from upswing.analysis.comparison import Comparison
+
+Grid = dict[str, list[object]]
+"""The values of each swept argument."""
+_MOST_FAILURES_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Point:
+    """One combination of the arguments. It has a `result`, or else the `error` that stopped the env or a controller."""
+
+    arguments: Table
+    result: "Comparison | None"
+    error: str | None = None
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.arguments.items())
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Every point of a grid, with the last argument changing fastest. At least one has a result."""
+
+    grid: Grid
+    points: list[Point]
+
+    @property
+    def played(self) -> "list[tuple[Point, Comparison]]":
+        return [(point, point.result) for point in self.points if point.result]
+
+    @property
+    def worst(self) -> Point:
+        """Where the player's mean return is lowest."""
+        return min(self.played, key=lambda pair: pair[1].mean_return)[0]
+
+    @property
+    def worst_against(self) -> Point | None:
+        """Where its mean return less its rival's is lowest."""
+        leads = [(x.mean_return - x.against.mean_return, point) for point, x in self.played if x.against]
+        return min(leads, key=lambda pair: pair[0])[1] if leads else None
+
+    def findings(self) -> list[str]:
+        """Sentences that count the wins and losses, and name the worst corners and the failures."""
+        found, worst, count = [], self.worst.result, len(self.points)
+        assert worst
+        if worst.against:
+            signs = [result.difference.sign for _, result in self.played if result.difference]
+            found.append(
+                f"Of the sweep's {count} points, {worst.name} is better at {signs.count(1)} and worse at "
+                f"{signs.count(-1)}, with no clear difference at {signs.count(0)}."
+            )
+            if more := sum(x.terminated > x.against.terminated for _, x in self.played if x.against):
+                found[-1] += f" It terminated more often than {worst.against.name} at {more}."
+        beside = f", where {worst.against.name} has {number(worst.against.mean_return)}" if worst.against else ""
+        found.append(f"The worst corner is {self.worst}, with a mean return of {number(worst.mean_return)}{beside}.")
+        if failed := [point for point in self.points if point.error]:
+            found[-1] += f" The episodes could not be played at {len(failed)} of the {count} points."
+        if (point := self.worst_against) and (own := point.result) and (rival := own.against):
+            sentence = verdict(own.name, rival.name, own.returns, rival.returns)
+            found.append(f"Against {rival.name}, the worst corner is {point}. {sentence}")
+        found += [f"There is no result at {point}. {point.error}" for point in failed[:_MOST_FAILURES_NAMED]]
+        return found
+
+    def table(self) -> list[list[str]]:
+        """A header and a row for each point, as text."""
+        players = self.played[0][1].players
+        header = ["", *(one.name for one in players), *["difference", "95% interval"] * (len(players) - 1)]
+        rows = [[*header, "terminated"]]
+        for point in self.points:
+            if point.result:
+                returns, _, terminated, *_ = point.result.measures()
+                rows.append([str(point), *returns.cells(), " / ".join(terminated.cells()[: len(players)])])
+            else:
+                rows.append([str(point), "failed", *[""] * (len(header) - 1)])
+        return rows
+
+    def to_json(self) -> Table:
+        points = [
+            {"arguments": x.arguments, **(x.result.to_json() if x.result else {"error": x.error})} for x in self.points
+        ]
+        against = {"worst_against": point.arguments} if (point := self.worst_against) else {}
+        return {"sweep": points, "worst": self.worst.arguments, **against}
