@@ -1,12 +1,11 @@
 """Optimising an agent's parameters with Adam on one flat vector, or with any Optax optimiser on each part."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree, Scalar, ScalarLike
 
@@ -18,23 +17,49 @@ from upswing.maths.trust_region import Vector
 from upswing.networks.agent import PARTS, Agent
 from upswing.settings.algorithms import AlgorithmSettings
 
-stored("count", mu="mean", nu="square")(optax.ScaleByAdamState)
+if TYPE_CHECKING:
+    import optax
+
+_MEAN_DECAY, _SQUARE_DECAY = 0.9, 0.999
+_MOST_STEPS = 2**30
 
 
-def adam_state(parameters: Vector) -> optax.ScaleByAdamState:
-    return optax.scale_by_adam().init(parameters)
+@stored("mean", "square", steps="count")
+class AdamState(NamedTuple):
+    steps: Array
+    """One count, or one for each part."""
+    mean: Vector
+    square: Vector
+
+
+def adam_state(parameters: Vector) -> AdamState:
+    return AdamState(jnp.zeros((), jnp.int32), jnp.zeros_like(parameters), jnp.zeros_like(parameters))
 
 
 def clip_norm(gradient: Vector, max_norm: ScalarLike | None) -> Vector:
-    return gradient if max_norm is None else optax.clip_by_global_norm(max_norm).update(gradient, ())[0]
+    if max_norm is None:
+        return gradient
+    return gradient * (max_norm / jnp.maximum(jnp.sqrt(gradient @ gradient), max_norm))
 
 
 def adam_step(
-    parameters: Vector, gradient: Vector, state: optax.ScaleByAdamState, rate: ScalarLike, epsilon: ScalarLike
-) -> tuple[Vector, optax.ScaleByAdamState]:
-    """θ − α·m̂ / (√v̂ + ε). Each parameter may have its own learning rate α."""
-    direction, state = optax.scale_by_adam(eps=epsilon).update(gradient, state)
-    return parameters - rate * direction, state
+    parameters: Vector,
+    gradient: Vector,
+    state: AdamState,
+    rate: ScalarLike,
+    epsilon: ScalarLike,
+    by_parameter: Callable[[Array], Array] = lambda x: x,
+) -> tuple[Vector, AdamState]:
+    """θ − α·m̂ / (√v̂ + ε) (Kingma and Ba 2015), arranged so that each parameter costs one root and one division.
+
+    Each parameter may have its own learning rate α. If each part has a count, `by_parameter` spreads the parts' values.
+    """
+    count = jnp.minimum(state.steps, _MOST_STEPS) + 1
+    mean = _MEAN_DECAY * state.mean + (1 - _MEAN_DECAY) * gradient
+    square = _SQUARE_DECAY * state.square + (1 - _SQUARE_DECAY) * gradient * gradient
+    root = jnp.sqrt(1 - _SQUARE_DECAY ** jnp.float32(count))
+    size = rate * by_parameter(root / (1 - _MEAN_DECAY ** jnp.float32(count)))
+    return parameters - size * mean / (jnp.sqrt(square) + epsilon * by_parameter(root)), AdamState(count, mean, square)
 
 
 class Parameters:
@@ -44,12 +69,12 @@ class Parameters:
     """
 
     def __init__(self, agent: Agent, names: Sequence[str] = PARTS) -> None:
-        self._agent, self.names = agent, tuple(names)
+        self.agent, self.names = agent, tuple(names)
         self.trees, self._frozen = eqx.partition(agent.parts(names), eqx.is_inexact_array)
         self.vector, self.unflatten = ravel_pytree(self.trees)
 
     def agent_with(self, vector: Vector) -> Agent:
-        return self._agent.with_parts(self.names, eqx.combine(self.unflatten(vector), self._frozen))
+        return self.agent.with_parts(self.names, eqx.combine(self.unflatten(vector), self._frozen))
 
     def value_and_gradient(self, term: Term, agent: Agent, batch: Batch) -> tuple[Scalar, Vector]:
         """A loss term at `agent`, and its gradient with respect to these parameters."""
@@ -76,19 +101,18 @@ class FlatAdam(NamedTuple):
     parameters: Parameters
     pausable: bool
 
-    def init(self) -> optax.ScaleByAdamState:
+    def init(self) -> AdamState:
         state = adam_state(self.parameters.vector)
-        return state._replace(count=jnp.zeros(len(self.parameters.names), jnp.int32)) if self.pausable else state
+        return state._replace(steps=jnp.zeros(len(self.parameters.names), jnp.int32)) if self.pausable else state
 
-    def step(self, state: optax.ScaleByAdamState, step: Step) -> tuple[Vector, optax.ScaleByAdamState]:
+    def step(self, state: AdamState, step: Step) -> tuple[Vector, AdamState]:
         rate, limit, epsilon = self._by_part(step.rates), self.settings.max_grad_norm, self.settings.adam_epsilon
         if not self.pausable:
             return adam_step(step.vector, clip_norm(step.gradient, limit), state, rate, epsilon)
         gradient = clip_norm(step.gradient * (rate > 0), limit)
-        each = [adam_step(step.vector, gradient, state._replace(count=count), rate, epsilon) for count in state.count]
-        moments = _where(rate > 0, each[0][1][1:], state[1:])
-        counts = state.count + (jnp.array(step.rates) > 0)
-        return self._by_part([vector for vector, _ in each]), optax.ScaleByAdamState(counts, *moments)
+        vector, moved = adam_step(step.vector, gradient, state, rate, epsilon, lambda x: self._by_part(list(x)))
+        count = jnp.where(jnp.array(step.rates) > 0, moved.steps, state.steps)
+        return vector, AdamState(count, *_where(rate > 0, moved[1:], state[1:]))
 
     def _by_part(self, values: Sequence[ScalarLike]) -> Array:
         """For each parameter, the value of its part. It stays a scalar if all the parts have the same one."""
@@ -103,33 +127,43 @@ class FlatAdam(NamedTuple):
 class OptaxByPart(NamedTuple):
     """One Optax optimiser for each part. It sees the part's own pytree, as layer-wise optimisers need to.
 
-    A part whose learning rate is 0 keeps its weights and its optimiser's state as they are.
+    A part whose learning rate is 0 keeps its weights and its optimiser's state, and has no share in the clip.
     """
 
     settings: AlgorithmSettings
     parameters: Parameters
-    make: Callable[[ScalarLike], optax.GradientTransformation]
+    make: Callable[[ScalarLike], "optax.GradientTransformation"]
 
     def init(self) -> dict[str, PyTree]:
         parts = zip(self.parameters.names, self.parameters.trees, strict=True)
         return {name: self.make(self.settings.learning_rate).init(x) for name, x in parts if jax.tree.leaves(x)}
 
     def step(self, state: dict[str, PyTree], step: Step) -> tuple[Vector, dict[str, PyTree]]:
-        parts, state = list(self.parameters.unflatten(step.vector)), dict(state)
-        gradients = self.parameters.unflatten(clip_norm(step.gradient, self.settings.max_grad_norm))
+        # Imported here, because it would add 3% to a short run that uses the default.
+        import optax
+
+        before, gradients = self.parameters.unflatten(step.vector), self.parameters.unflatten(step.gradient)
+        moves = [jnp.greater(rate, 0) for rate in step.rates]
+        moving = [_where(x, own, jax.tree.map(jnp.zeros_like, own)) for x, own in zip(moves, gradients, strict=True)]
+        clipped = self.parameters.unflatten(clip_norm(_flatten(moving), self.settings.max_grad_norm))
+        parts, state = list(before), dict(state)
         for index, name in enumerate(self.parameters.names):
             if name not in state:
                 continue
 
-            def loss_at(part: PyTree, index: int = index, others: tuple[PyTree, ...] = tuple(parts)) -> Scalar:
-                return step.loss_at(_flatten([*others[:index], part, *others[index + 1 :]]))
+            def loss_at(part: PyTree, index: int = index) -> Scalar:
+                return step.loss_at(_flatten([*before[:index], part, *before[index + 1 :]]))
 
             optimiser = optax.with_extra_args_support(self.make(step.rates[index]))
-            # A line search also needs the loss.
+            own = _with_hyperparameters(state[name], optimiser.init(before[index]))
+            # A line search needs these three to agree, so all are of the loss before any part has moved.
             extra = {"value": step.loss, "grad": gradients[index], "value_fn": loss_at}
-            change, moved = optimiser.update(gradients[index], state[name], parts[index], **extra)
-            after = optax.apply_updates(parts[index], change), moved
-            parts[index], state[name] = _where(jnp.greater(step.rates[index], 0), after, (parts[index], state[name]))
+            change, own = optimiser.update(clipped[index], own, before[index], **extra)
+            after = optax.apply_updates(before[index], change)
+            if name == "actor" and not self.parameters.agent.policy.learn_std:
+                # Its gradient is zero, but weight decay would move it.
+                after = eqx.tree_at(lambda actor: actor.log_std, after, before[index].log_std)
+            parts[index], state[name] = _where(moves[index], (after, own), (before[index], state[name]))
         return _flatten(parts), state
 
 
@@ -137,6 +171,18 @@ def create_optimiser(settings: AlgorithmSettings, parameters: Parameters, pausab
     if settings.optimiser == "adam":
         return FlatAdam(settings, parameters, pausable)
     return OptaxByPart(settings, parameters, references.load(settings.optimiser))
+
+
+def _with_hyperparameters(state: PyTree, fresh: PyTree) -> PyTree:
+    """`optax.inject_hyperparams` reads its learning rate from its state, so that is taken from a `fresh` one."""
+
+    def is_injected(node: PyTree) -> bool:
+        return hasattr(node, "hyperparams")
+
+    def renew(old: PyTree, new: PyTree) -> PyTree:
+        return old._replace(hyperparams=new.hyperparams) if is_injected(old) else old
+
+    return jax.tree.map(renew, state, fresh, is_leaf=is_injected)
 
 
 def _where(condition: Array, chosen: PyTree, other: PyTree) -> PyTree:

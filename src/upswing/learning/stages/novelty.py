@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar, ScalarLike
-from optax import ScaleByAdamState
 
-from upswing.algorithms.parts.optimisers import adam_state, adam_step
+from upswing.algorithms.parts.optimisers import AdamState, adam_state, adam_step
 from upswing.core.rollout import Rollout
 from upswing.core.stored import stored
 from upswing.learning.stages import Context, Proceed
@@ -29,7 +28,7 @@ class Novelty(NamedTuple):
 
     target: Network
     predictor: Network
-    optimiser: ScaleByAdamState
+    optimiser: AdamState
     scaler: RewardScaler
 
     @classmethod
@@ -56,7 +55,7 @@ class Novelty(NamedTuple):
         def error(vector: Array, rows: Array | slice) -> Array:
             return jnp.mean(jnp.square(_apply(rebuild(vector), states[rows]) - code[rows]), axis=1)
 
-        def step(state: tuple[Array, ScaleByAdamState], rows: Array) -> tuple[tuple[Array, ScaleByAdamState], None]:
+        def step(state: tuple[Array, AdamState], rows: Array) -> tuple[tuple[Array, AdamState], None]:
             gradient = jax.grad(lambda vector: weighted_mean(error(vector, rows), mean_weights(weight[rows])))(state[0])
             return adam_step(state[0], gradient, state[1], _LEARNING_RATE, 1e-8), None
 
