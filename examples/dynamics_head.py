@@ -26,7 +26,8 @@ class DynamicsPPO(PPO):
     def prepare(self, agent: Agent, rollout: Rollout, key: Array) -> Batch:
         batch = super().prepare(agent, rollout, key)
         following = agent.inputs(to_rows(agent, rollout.final_observation))
-        return batch.with_extra(change=following.features - batch.inputs.features)
+        # Focus gives `features` new units on each update, and the head would have to chase them.
+        return batch.with_extra(change=agent.unfocused_features(following) - agent.unfocused_features(batch.inputs))
 
     def loss(self, agent: Agent, batch: Batch) -> tuple[Array, dict[str, Array]]:
         batch = batch.read_by(agent)

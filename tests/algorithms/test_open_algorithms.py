@@ -35,13 +35,15 @@ from small_runs import stop_at
 import upswing
 from upswing import extend
 from upswing.algorithms.registry import ALGORITHMS
-from upswing.extend import PPO, FirstOrder, Phase, critic_loss, setting
+from upswing.extend import PPO, Phase, critic_loss, setting
+from upswing.learning.stages.focus import focus
 from upswing.settings.presets import preset_in
 from upswing.training.config import resolve_config
 
 ONE_STEP = {"returns": "monte-carlo", "minibatch_size": 32, "epochs": 1, "max_grad_norm": None, "learning_rate": 0.01}
 AGENT = make_agent(BOX, PPO().critic_design)
 ROLLOUT = make_rollout(AGENT)
+PARTS = ("actor", "critic")
 
 
 @traced
@@ -121,6 +123,22 @@ def test_a_dynamics_head_learns_beside_the_policy_and_is_resumed(tmp_path):
     assert warm.metrics["dynamics_loss"][0] < 0.05 * untrained[-1]
 
 
+def test_the_dynamics_heads_target_keeps_its_units_under_focus():
+    agent = make_agent(BOX, PPO().critic_design, normalise_observations=True)
+    rollout = ROLLOUT._replace(observation={name: x / 4 for name, x in ROLLOUT.observation.items()})
+
+    @traced
+    def targets(algorithm, agent, rollout):
+        agent = agent.with_encoders(agent.policy.encoder.observe(ROLLOUT.observation, ROLLOUT.valid))
+        both = agent, focus(agent, rollout.observation, jnp.ones(32))
+        batches = [algorithm.prepare(one, rollout, jax.random.key(0)) for one in both]
+        return [(batch.inputs.features.std(), batch.extra["change"]) for batch in batches]
+
+    (spread, plain), (focused_spread, focused) = targets(DynamicsPPO(), agent, rollout)
+    assert_allclose([spread, focused_spread], [0.25, 1], rtol=1e-2)
+    assert_allclose(focused, plain, atol=1e-5)
+
+
 def test_a_further_phase_has_its_own_parts_rate_and_metrics():
     @dataclass(frozen=True)
     class Phasic(PPO):
@@ -134,14 +152,6 @@ def test_a_further_phase_has_its_own_parts_rate_and_metrics():
     assert_array_equal(flatten(phasic.policy), flatten(plain.policy))
     assert_allclose(np.abs(flatten(phasic.critic) - flatten(plain.critic)).max(), 3e-4, rtol=0.02)
     assert metrics["late_loss"] == metrics["value_loss"] and metrics["gradient_steps"] == 1
-
-
-def test_a_hook_that_nothing_calls_is_refused():
-    class Stopping(FirstOrder):
-        loss = stopping_rule = None
-
-    with pytest.raises(upswing.UpswingError, match=r"stopping_rule.*phases"):
-        resolve_config({"env": "Acrobot-v1", "algo": Stopping})
 
 
 def test_adam_takes_the_same_steps_on_each_part_as_on_the_flat_vector():
@@ -166,10 +176,51 @@ def test_an_optimiser_with_a_line_search_is_given_the_loss():
     assert moved < 0.99 * still
 
 
+def test_a_line_search_is_given_a_loss_and_a_gradient_that_agree_with_its_function():
+    def probe(rate):
+        def update(updates, state, params, *, value, grad, value_fn):
+            own, slope = jax.value_and_grad(value_fn)(params)
+            return jax.tree.map(lambda a, b: rate + jnp.abs(a - b) + jnp.abs(own - value), slope, grad), state
+
+        return optax.GradientTransformationExtraArgs(lambda params: (), update)
+
+    after, _ = update(PPO(**ONE_STEP | {"max_grad_norm": 0.01}, optimiser=probe), AGENT)
+    assert_allclose(flatten(after.parts(PARTS)) - flatten(AGENT.parts(PARTS)), 0.01, atol=1e-6)
+
+
+def test_an_optimiser_that_keeps_its_rate_in_its_state_is_given_each_parts_rate():
+    def injected(rate):
+        return optax.chain(optax.identity(), optax.inject_hyperparams(optax.adam)(rate))
+
+    after, _ = update(PPO(**ONE_STEP, critic_learning_rate=0.003, optimiser=injected), AGENT)
+    moved = [
+        np.abs(flatten(new) - flatten(old)).max()
+        for new, old in zip(after.parts(PARTS), AGENT.parts(PARTS), strict=True)
+    ]
+    assert_allclose(moved, [0.01, 0.003], rtol=1e-3)
+
+
+def test_a_part_that_stands_still_has_no_share_in_the_clip():
+    settings = ONE_STEP | {"learning_rate": 1.0, "max_grad_norm": 0.01, "critic_learning_rate": 0.0}
+    after, _ = update(PPO(**settings, optimiser="optax:sgd"), AGENT)
+    assert_allclose(np.linalg.norm(flatten(after.policy) - flatten(AGENT.policy)), 0.01, rtol=1e-3)
+    assert_array_equal(flatten(after.critic), flatten(AGENT.critic))
+
+
+def test_weight_decay_leaves_a_fixed_standard_deviation_alone():
+    agent = make_agent(BOX, PPO().critic_design, learn_std=False, initial_std=0.5)
+    after, _ = update(PPO(**ONE_STEP, optimiser=lambda rate: optax.add_decayed_weights(-rate)), agent)
+    assert_array_equal(after.policy.actor.log_std, np.float32([np.log(0.5)]))
+    assert not np.array_equal(after.policy.actor.output.weight, agent.policy.actor.output.weight)
+
+
 def test_a_layer_wise_optimiser_learns_and_resumes(tmp_path):
     options = {"optimiser": "optax.contrib:muon", "report": False}
     assert_solves_match(train(Match(), "ppo", out=tmp_path / "whole", **options).policy)
     train(Match(), "ppo", out=tmp_path / "parts", callback=stop_at(5), **options)
+    for other in ("adam", "optax:sgd"):
+        with pytest.raises(upswing.UpswingError, match=r"The optimiser, .* are fixed"):
+            upswing.resume(tmp_path / "parts", env=Match(), optimiser=other, progress=False)
     upswing.resume(tmp_path / "parts", env=Match(), progress=False)
     assert fingerprint(tmp_path / "parts") == fingerprint(tmp_path / "whole")
 

@@ -65,7 +65,7 @@ def test_other_cells_solve_the_cue_and_are_saved_and_exported(memory, steps, tmp
 
 def test_a_cell_that_a_file_names_is_imported_only_when_allowed(tmp_path):
     upswing.save_policy(policy_for(Counter.observation_space, Counter.action_space, memory=MinimalGRU), tmp_path / "p")
-    with pytest.raises(upswing.UpswingError, match="needs the memory custom_memory:MinimalGRU"):
+    with pytest.raises(upswing.UpswingError, match=r"needs the memory custom_memory:MinimalGRU.*load_policy as"):
         upswing.load_policy(tmp_path / "p")
     assert upswing.load_policy(tmp_path / "p", allow_code=True).memory_name == "custom_memory:MinimalGRU"
 

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree, ScalarLike
 
+from upswing.core.errors import SettingError
 from upswing.core.rollout import Rollout
 from upswing.networks.agent import Agent
 from upswing.networks.critics import CriticDesign
@@ -60,6 +61,13 @@ class Algorithm(AlgorithmSettings, abc.ABC):
         """A copy with some of its float settings replaced, perhaps by traced values."""
         (floats,), static = _flatten(self)
         return _unflatten(type(self), static, [{**floats, **values}])
+
+
+def join_metrics(own: Metrics, built_in: Metrics, reserved: Collection[str] = ()) -> Metrics:
+    """Both sets of metrics. An algorithm's `own` may take neither a built-in name nor one that is `reserved`."""
+    if taken := [name for name in own if name in built_in or name in reserved]:
+        raise SettingError(f"upswing logs {', '.join(taken)} itself, so an algorithm's metric needs another name.")
+    return {**own, **built_in}
 
 
 def _flatten(algorithm: Algorithm) -> tuple[list[Floats], Static]:

@@ -8,18 +8,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray, PyTree, Scalar
 
-from upswing.algorithms.algorithm import Algorithm, Metrics
+from upswing.algorithms.algorithm import Algorithm, Metrics, join_metrics
 from upswing.algorithms.parts.batch import Batch, make_batch
 from upswing.algorithms.parts.phase import Phase
-from upswing.algorithms.parts.terms import diagnostics
+from upswing.algorithms.parts.terms import diagnostics, evaluate_loss
 from upswing.core.errors import SettingError
 from upswing.core.rollout import Rollout
 from upswing.core.stored import stored
 from upswing.networks.agent import Agent
 from upswing.settings.schedule import Schedule
-
-# Nothing calls these, so a class that defines one would train otherwise than its author thinks.
-_NOT_HOOKS = ("stopping_rule", "learning_rates", "pauses", "critic_passes")
 
 
 @stored("optimisers", "adapted")
@@ -55,9 +52,6 @@ class FirstOrder(Algorithm):
         for name in self.adaptive:
             if isinstance(getattr(self, name), Schedule):
                 raise SettingError(f"{name} is adapted by a rule, so it takes a first value and not a schedule.")
-        for name in _NOT_HOOKS if type(self).phases is FirstOrder.phases else ():
-            if hasattr(self, name):
-                raise SettingError(f"upswing does not call an algorithm's {name}. Say the same in its phases().")
 
     def init(self, agent: Agent, example: Rollout) -> PyTree:
         optimisers = {name: phase.init(self, agent) for name, phase in self.phases().items()}
@@ -78,6 +72,7 @@ class FirstOrder(Algorithm):
             # Adding a phase leaves the main one's minibatches as they were.
             key = descent_key if name == "main" else jax.random.fold_in(descent_key, 2**30 + index)
             agent, optimisers[name], steps[name] = phase.run(now, agent, optimisers[name], batch, measured, key)
-        metrics = {name: x for phase in phases.values() for name, x in phase.loss(agent, measured)[1].items()}
-        metrics |= {**diagnostics(agent, measured), "gradient_steps": steps.get("main", 0), **state.adapted}
+        own = {name: x for one in phases.values() for name, x in evaluate_loss(one.loss, agent, measured)[1].items()}
+        built_in = {**diagnostics(agent, measured), "gradient_steps": steps.get("main", 0)}
+        metrics = join_metrics(own, built_in) | state.adapted
         return agent, FirstOrderState(optimisers, now.adapt(agent, measured, metrics, adapt_key)), metrics

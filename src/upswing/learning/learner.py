@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from upswing.algorithms.algorithm import Algorithm
+from upswing.algorithms.algorithm import Algorithm, Metrics, join_metrics
 from upswing.core import references
 from upswing.core.clock import Clock
-from upswing.core.errors import DivergenceError, UpswingError, describe_exception
+from upswing.core.errors import DivergenceError, SettingError, UpswingError, describe_exception
 from upswing.core.programs import Program, as_key
 from upswing.core.rollout import Rollout
 from upswing.core.seeding import child_key
@@ -41,6 +41,12 @@ STAGES = (
     Stage("focus", with_focus, lambda algorithm: algorithm.focus),
 )
 """From the outermost to the one next to the algorithm's update."""
+
+# The columns of metrics.csv that are filled in outside the update.
+_RUN_COLUMNS = (
+    *("step", "episodes", "episode_return", "episode_length", "eval_return", "learning_rate"),
+    *("seconds", "cpu_seconds", "compile_seconds", "env_restarts"),
+)
 
 
 @stored("agent", "algorithm", "stages")
@@ -87,7 +93,7 @@ def _learn(algorithm: Algorithm, state: LearnerState, rollout: Rollout, key: np.
         nonlocal own
         if index == len(stages):
             agent, own, metrics = algorithm.update(context.agent, own, context.rollout, context.key)
-            return context._replace(agent=agent, metrics={**metrics, **context.metrics})
+            return context._replace(agent=agent, metrics=_checked(metrics, context.metrics))
         stage = stages[index]
         states[stage.name], context = stage.run(states[stage.name], context, functools.partial(run_from, index + 1))
         return context
@@ -98,6 +104,17 @@ def _learn(algorithm: Algorithm, state: LearnerState, rollout: Rollout, key: np.
     metrics = collections.OrderedDict((name, jnp.float32(x).reshape(())) for name, x in done.metrics.items())
     worst_values, is_finite = jnp.concatenate(done.worst_values), jnp.isfinite(checked).all()
     return Learned(LearnerState(done.agent, own, states), metrics, worst_values, is_finite)
+
+
+def _checked(own: Metrics, from_stages: Metrics) -> Metrics:
+    """The metrics of the algorithm and the stages, if each of the algorithm's can be a column."""
+    for name, value in own.items():
+        if np.size(value) != 1:
+            raise SettingError(
+                f"The metric '{name}' has the shape {np.shape(value)}, and must be one number. Use batch.mean."
+            )
+    from_info = [name for name in own if name.startswith(("info/", "final_info/"))]
+    return join_metrics(own, from_stages, (*_RUN_COLUMNS, *from_info))
 
 
 def learn_traced(algorithm: Algorithm, state: LearnerState, rollout: Rollout, key: np.ndarray) -> Learned:
@@ -158,6 +175,8 @@ class Learner:
     def _call(self, program: Program, *arguments: PyTree) -> PyTree:
         try:
             return program(*arguments)
+        except SettingError:
+            raise
         except Exception as error:
             name = references.short_name(type(self.algorithm))
             raise UpswingError(f"The update of {name} failed with {describe_exception(error)}") from error

@@ -70,6 +70,13 @@ class Agent(eqx.Module):
         inputs = Inputs(seen(view), seen.images(view), *privileged, rows_of(view, MASK), rows_of(view, MEMORY))
         return inputs._replace(head_start=self.policy.head_start(view))
 
+    def unfocused_features(self, inputs: Inputs) -> Float[Array, "n size"] | None:
+        """`inputs.features` in the normaliser's units, which unlike those of `focus` last from update to update."""
+        if inputs.features is None or self.policy.encoder.focus is None:
+            return inputs.features
+        centre, spread = self.policy.encoder.focus
+        return inputs.features * spread + centre
+
     def hidden(self, inputs: Inputs) -> Float[Array, "n width"]:
         """The policy's last hidden layer, which its output layer reads."""
         if inputs.hidden is not None:

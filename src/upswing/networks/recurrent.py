@@ -88,13 +88,16 @@ def create_cell(width: int, builder: Builder) -> Cell | None:
         try:
             cell = make(width, builder.key())
             x, state = np.zeros(width, np.float32), np.zeros(cell.state_size, np.float32)
-            shapes = [array.shape for array in eqx.filter_eval_shape(cell, x, state)]
+            shapes = [getattr(array, "shape", None) for array in eqx.filter_eval_shape(cell, x, state)]
+            if None in shapes:
+                raise TypeError("it gave something other than two arrays")
             if shapes != [x.shape, state.shape]:
                 raise ValueError(f"it gave the shapes {shapes} and not {[x.shape, state.shape]}")
         except Exception as error:
             raise SettingError(
                 "memory(size, key) must give an Equinox module with a state_size, which maps (input, state) to "
-                f"(output, state), but {references.short_name(name)} failed with {describe_exception(error)}"
+                "(output, state). The state is one vector, so concatenate a tuple such as an LSTM's. "
+                f"{references.short_name(name)} failed with {describe_exception(error)}"
             ) from error
         return UserCell(UserModule.of(cell), int(cell.state_size))
     if name == "none":

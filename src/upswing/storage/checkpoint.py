@@ -27,10 +27,12 @@ class Checkpoint(NamedTuple):
         try:
             return {name: fill_migrated(tree, self.header, self.tensors, name) for name, tree in templates.items()}
         except ValueError as error:
+            fixed = "The env's spaces, the networks, buffer_size and the groups"
+            if ".algorithm." in str(error):
+                fixed = "The optimiser, the algorithm's phases and buffer_size"
             raise StorageError(
                 f"{self.path} does not fit this run's env and settings: {error}. "
-                "The env's spaces, the networks, buffer_size and the groups are fixed once a run starts. "
-                "Undo the change, or start a new run."
+                f"{fixed} are fixed once a run starts. Undo the change, or start a new run."
             ) from error
 
 

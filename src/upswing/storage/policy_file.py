@@ -157,11 +157,12 @@ def sample_views(policy: Policy, rows: int) -> Arrays:
 def _permitted(path: Path, setting: str, name: str, allow_code: bool) -> str:
     if references.is_placeholder(name):
         short = references.short_name(name)
-        raise StorageError(f"{path} needs the {setting} {short}. In Python, pass it as {setting}=.")
+        raise StorageError(f"{path} needs the {setting} {short}. In Python, pass it to load_policy as {setting}=.")
     if not allow_code:
         raise StorageError(
             f"{path} needs the {setting} {name}, and importing it would run that code. "
-            f"If you trust it, pass --allow-code (allow_code=True in Python), or pass the code itself as {setting}=."
+            f"If you trust it, pass --allow-code (allow_code=True in Python), "
+            f"or pass the code itself to load_policy as {setting}=."
         )
     return name
 

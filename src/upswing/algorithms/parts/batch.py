@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     """The distribution of the policy that collected the samples."""
     old_log_prob: Float[Array, " n"]
     target: Float[Array, " n"]
-    """The return G."""
+    """The return G, which is the λ-return unless `returns` is monte-carlo."""
     value: Float[Array, " n"]
     """The baseline: V(s), or for a Q critic V̂(s), the mean of Q over the old policy's actions."""
     probes: Array | None
@@ -33,7 +33,10 @@ class Batch(NamedTuple):
     weight: Float[Array, " n"]
     """Each sample's weight in a mean. Padding has 0, and the rest have equal weights that sum to 1."""
     advantage: Float[Array, " n"]
-    """G − V(s), standardised over the whole rollout if `normalise_advantages` is on."""
+    """G − V(s), which for the λ-return is GAE. It is standardised over the rollout if `normalise_advantages` is on.
+
+    The two Penalty PPOs do not read it, since they form their advantages inside the loss.
+    """
     extra: PyTree = None
     """An algorithm's own arrays, with one row per sample. They are shuffled along with the rest."""
 

@@ -1,6 +1,6 @@
 """A phase of an update: epochs of minibatch gradient steps on one loss."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import jax
@@ -9,7 +9,8 @@ from jaxtyping import Array, PRNGKeyArray, PyTree, Scalar, ScalarLike
 
 from upswing.algorithms.parts.batch import Batch
 from upswing.algorithms.parts.optimisers import Parameters, Step, create_optimiser
-from upswing.algorithms.parts.terms import Loss
+from upswing.algorithms.parts.terms import Loss, evaluate_loss
+from upswing.core.errors import SettingError
 from upswing.maths.shuffle import shuffled_grid
 from upswing.maths.statistics import mean_weights
 from upswing.maths.trust_region import Vector
@@ -38,8 +39,10 @@ class Phase:
     """Asked after each epoch whether to end the phase early."""
 
     def __post_init__(self) -> None:
-        for name in {*self.trains, *self.learning_rates} - set(PARTS):
-            raise ValueError(f"an agent's parts are {', '.join(PARTS)}, and not '{name}'")
+        if isinstance(self.trains, str):
+            raise SettingError(f"A Phase's trains is a tuple, which needs a comma: trains=('{self.trains}',).")
+        _check_parts("trains", self.trains)
+        _check_parts("learning_rates", self.learning_rates)
 
     def init(self, settings: AlgorithmSettings, agent: Agent) -> PyTree:
         """The optimiser's first state."""
@@ -55,7 +58,7 @@ class Phase:
         epochs = settings.epochs if self.epochs is None else self.epochs
 
         def loss(agent: Agent, minibatch: Batch) -> Scalar:
-            return self.loss(agent, minibatch)[0]
+            return evaluate_loss(self.loss, agent, minibatch)[0]
 
         def step(descent: Descent, minibatch: Batch) -> tuple[Descent, None]:
             now = parameters.agent_with(descent[0])
@@ -77,7 +80,14 @@ class Phase:
     def _rates(self, settings: AlgorithmSettings, agent: Agent, minibatch: Batch) -> list[ScalarLike]:
         rates = {name: self.learning_rates.get(name, settings.learning_rate) for name in self.trains}
         factors = self.rate_factors(agent, minibatch) if self.rate_factors else {}
+        _check_parts("rate_factors", factors)
         return [rate * factors[name] if name in factors else rate for name, rate in rates.items()]
+
+
+def _check_parts(field: str, names: Iterable[str]) -> None:
+    for name in names:
+        if name not in PARTS:
+            raise SettingError(f"A Phase's {field} names '{name}', but an agent's parts are {', '.join(PARTS)}.")
 
 
 def minibatches(batch: Batch, largest: int, key: PRNGKeyArray) -> Batch:

@@ -7,12 +7,21 @@ from jaxtyping import Scalar
 
 from upswing.algorithms.algorithm import Metrics
 from upswing.algorithms.parts.batch import Batch
+from upswing.core.errors import SettingError
 from upswing.maths.statistics import explained_variance
 from upswing.networks.agent import Agent
 
 Term = Callable[[Agent, Batch], Scalar]
 Loss = Callable[[Agent, Batch], tuple[Scalar, Metrics]]
 """A number to minimise, with metrics to log."""
+
+
+def evaluate_loss(loss: Loss, agent: Agent, batch: Batch) -> tuple[Scalar, Metrics]:
+    """Call a loss that may be the user's, and check the form of its result."""
+    match loss(agent, batch):
+        case (value, dict() as metrics):
+            return value, metrics
+    raise SettingError("A loss must return a number and a dict of metrics. If it has none, write `return loss, {}`.")
 
 
 def critic_loss(agent: Agent, batch: Batch) -> Scalar:
@@ -24,7 +33,7 @@ def with_critic_loss(policy_loss: Loss) -> Loss:
     """The sum of a policy's loss and the critic's. A term that a subclass adds thus trains whatever it depends on."""
 
     def loss(agent: Agent, batch: Batch) -> tuple[Scalar, Metrics]:
-        (own, metrics), value_loss = policy_loss(agent, batch), critic_loss(agent, batch)
+        (own, metrics), value_loss = evaluate_loss(policy_loss, agent, batch), critic_loss(agent, batch)
         return own + value_loss, metrics | {"value_loss": value_loss}
 
     return loss
