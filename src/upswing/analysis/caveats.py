@@ -9,7 +9,7 @@ from upswing.analysis.summary import Row
 from upswing.core import references
 from upswing.settings.run import CODE_SETTINGS
 
-_CONDITIONS = ("steps", "env_kwargs", "max_episode_steps", "eval_env")
+_CONDITIONS = ("steps", "env_kwargs", "max_episode_steps", "eval_env", "backend", "score_episodes")
 
 
 def of_row(row: Row) -> Iterator[str]:
@@ -31,8 +31,7 @@ def of_row(row: Row) -> Iterator[str]:
 
 def of_comparison(pairs: list[tuple[Row, Row]]) -> Iterator[str]:
     """Sentences to follow a verdict. `pairs` has the two variants' rows on each env."""
-    settings = [(one.arm.settings, other.arm.settings) for one, other in pairs]
-    if names := [name for name in _CONDITIONS if any(str(a.get(name)) != str(b.get(name)) for a, b in settings)]:
+    if names := [name for name in _CONDITIONS if any(_differ(name, *pair) for pair in pairs)]:
         yield f"They were given different {' and '.join(names)}."
     yield from _uneven_presets(pairs)
     for inconsistency in _inconsistencies(pairs):
@@ -50,12 +49,18 @@ def of_comparison(pairs: list[tuple[Row, Row]]) -> Iterator[str]:
         yield f"{runs} left out, which may bias this."
 
 
+def _differ(setting: str, one: Row, other: Row) -> bool:
+    if setting == "steps" and (one.is_controller or other.is_controller):
+        return False
+    return str(one.arm.settings.get(setting)) != str(other.arm.settings.get(setting))
+
+
 def _uneven_presets(pairs: list[tuple[Row, Row]]) -> Iterator[str]:
     """A sentence for each variant that had a tuned preset where the other had none."""
     favoured: dict[str, list[Row]] = {}
     for pair in pairs:
         for row, other in (pair, pair[::-1]):
-            if row.preset and other.preset is None:
+            if row.preset and other.preset is None and not other.is_controller:
                 favoured.setdefault(row.arm.variant, []).append(row)
     for variant, rows in favoured.items():
         names = dict.fromkeys(name for row in rows for name in row.preset or ())
@@ -67,7 +72,8 @@ def _inconsistencies(groups: Iterable[Iterable[Row]]) -> Iterator[str]:
     """The ways in which the runs of any one group were not made alike."""
     found: dict[str, set[str]] = {}
     for rows in groups:
-        facts = [{**record.versions, "deliver": record.deliver} for row in rows for record in row.scored]
+        records = [record for row in rows for record in row.scored]
+        facts = [one.versions | ({} if one.is_controller else {"deliver": one.deliver}) for one in records]
         for name in differing(facts):
             found.setdefault(name, set()).update(one[name] for one in facts if name in one)
     if found.pop("deliver", None):

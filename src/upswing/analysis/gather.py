@@ -127,6 +127,8 @@ def _spelled(value: object) -> str:
 def _arms_outside_studies(runs: list[Path]) -> list[Arm]:
     """Runs that differ only in the seed form a variant, which is named after the settings that set it apart."""
     sets = alike_runs([read_record(folder, read_config(folder / run_folder.CONFIG).get("seed", 0)) for folder in runs])
+    # A controller's run is named after its controller, as a trained one is after its algorithm.
+    sets = [({"algo": settings.get("controller")} | settings, records) for settings, records in sets]
     envs, algos = (_short_names({settings[name] for settings, _ in sets}) for name in ("env", "algo"))
     arms = []
     for settings, records in sets:

@@ -93,23 +93,30 @@ def _finish(axes: Axes, title: str, size: int) -> None:
 
 
 def curves(summary: Summary, task: Task, against_time: bool) -> Figure:
-    """Each variant's mean learning curve on one env, with its 95% band over seeds."""
-    rows = [row for row in _leading(summary, task, _MOST_CURVES) if row.curves]
+    """Each variant's mean learning curve on one env, with its 95% band over seeds. A controller is a level line."""
+    rows = [row for row in _leading(summary, task, _MOST_CURVES) if row.curves or row.is_controller]
     labels = [*(shortened(row.arm.variant) for row in rows), "threshold"]
     figure, axes = _new_figure(0.85, 0.55 + _text_width(labels), 3.3)
     field, axis_name = _TIME_AXES[summary.settings.time] if against_time else ("step", "env steps")
     lines = []
     for row in rows:
+        colour, dash = _style(summary, row.arm.variant)
+        if row.is_controller:
+            lines.append(axes.axhline(row.mean.value, color=colour, linestyle=dash, linewidth=1.4))
+            if len(row.scores) > 1:
+                axes.axhspan(row.mean.low, row.mean.high, color=colour, alpha=0.15, linewidth=0)
+            continue
         along = [getattr(curve, field) for curve in row.curves]
         grid = np.linspace(max(x[0] for x in along), max(x[-1] for x in along), _POINTS)
         returns = [np.interp(grid, x, curve.smoothed_return) for x, curve in zip(along, row.curves, strict=True)]
         mean, half = mean_band(np.array(returns))
-        (colour, dash), marker = _style(summary, row.arm.variant), "" if grid[-1] > grid[0] else "o"
+        marker = "" if grid[-1] > grid[0] else "o"
         lines += axes.plot(grid, mean, color=colour, linestyle=dash, linewidth=1.4, marker=marker)
         axes.fill_between(grid, mean - half, mean + half, color=colour, alpha=0.15, linewidth=0)
     if rows:
         # At few seeds an interval can dwarf the data, and the data set the range.
-        seen = np.concatenate([curve.smoothed_return for row in rows for curve in row.curves])
+        levels = [row.mean.value for row in rows if row.is_controller]
+        seen = np.concatenate([levels, *(curve.smoothed_return for row in rows for curve in row.curves)])
         margin = 0.06 * float(np.ptp(seen)) or 1
         axes.set_ylim(seen.min() - margin, seen.max() + margin)
         lines.append(axes.axhline(task.threshold, color="grey", linewidth=0.7, linestyle=":"))
@@ -170,7 +177,8 @@ def _new_figure(left: float, right: float, height: float) -> tuple[Figure, Axes]
 
 
 def _title(axes: Axes, subject: str, rows: list[Row], hidden: int) -> None:
-    seeds, steps = [len(row.scored) for row in rows], [round(row.steps) for row in rows if row.scored]
+    seeds = [len(row.scored) for row in rows]
+    steps = [round(row.steps) for row in rows if row.scored and not row.is_controller]
     size = f" ({_span(seeds)} seeds, {_span(steps)} steps)" if steps else ""
     more = f", {hidden} more not shown" if hidden else ""
     axes.set_title(f"{shortened(subject)}{size}{more}", fontsize=9, loc="left", y=1)

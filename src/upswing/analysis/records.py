@@ -61,8 +61,12 @@ class RunRecord:
     deliver: str = "last"
     preset: tuple[str, ...] | None = None
     """The settings that came from a preset, if it had one."""
+    is_controller: bool = False
+    """Whether it only scored a controller. It then has no curve, and its score stands for its training return."""
 
     def steps_to(self, threshold: float) -> float:
+        if self.is_controller:
+            return 0 if self.final >= threshold else math.inf
         if self.curve is None or self.curve.best_return[-1] < threshold:
             return math.inf
         return float(self.curve.step[np.argmax(self.curve.best_return >= threshold)])
@@ -77,22 +81,9 @@ def read_record(folder: Path, seed: int) -> RunRecord:
         if not run_folder.has_ended(summary):
             return RunRecord(folder, seed, "unfinished", code=summary.get("code"))
         config = read_toml(folder / run_folder.CONFIG)
-        step, seconds, mean, count, cpu_seconds, compiling = _read_columns(folder, summary)
+        curve, training = (None, summary["score"]) if "controller" in config else _read_training(folder, summary)
     except UpswingError as error:
         return RunRecord(folder, seed, "failed", str(error))
-    curve, training, ended = None, math.nan, count > 0
-    if ended.any():
-        smooth = trailing_mean(mean[ended], count[ended], SMOOTHED_EPISODES)
-        # A lucky first few episodes reach no threshold.
-        enough = np.cumsum(count[ended]) >= min(SMOOTHED_EPISODES, count[ended].sum())
-        best = np.maximum.accumulate(np.where(enough, smooth, -math.inf))
-        # Only wall time is split into parts, so each row's CPU time is split in the same proportions.
-        learning = 1 - np.diff(compiling, prepend=0) / np.maximum(np.diff(seconds, prepend=0), 1e-9)
-        cpu_learning = np.cumsum(np.diff(cpu_seconds, prepend=0) * learning.clip(0, 1))
-        times = (one[ended] for one in (cpu_seconds, seconds - compiling, cpu_learning))
-        points = np.unique(np.linspace(0, len(smooth) - 1, _MOST_POINTS).astype(int))
-        curve = Curve(*(one[points] for one in (step[ended], smooth, best, *times)))
-        training = float(trailing_mean(mean[ended], count[ended], SCORED_EPISODES)[-1])
     final, capped, terminated = (math.nan if summary.get(name) is None else summary[name] for name in _SCORE_KEYS)
     return RunRecord(
         folder,
@@ -111,7 +102,26 @@ def read_record(folder: Path, seed: int) -> RunRecord:
         versions=summary["versions"],
         deliver=config.get("deliver", RunRecord.deliver),
         preset=preset_in(config),
+        is_controller="controller" in config,
     )
+
+
+def _read_training(folder: Path, summary: Table) -> tuple[Curve | None, float]:
+    """A run's learning curve, and the mean return of its last training episodes."""
+    step, seconds, mean, count, cpu_seconds, compiling = _read_columns(folder, summary)
+    if not (ended := count > 0).any():
+        return None, math.nan
+    smooth = trailing_mean(mean[ended], count[ended], SMOOTHED_EPISODES)
+    # A lucky first few episodes reach no threshold.
+    enough = np.cumsum(count[ended]) >= min(SMOOTHED_EPISODES, count[ended].sum())
+    best = np.maximum.accumulate(np.where(enough, smooth, -math.inf))
+    # Only wall time is split into parts, so each row's CPU time is split in the same proportions.
+    learning = 1 - np.diff(compiling, prepend=0) / np.maximum(np.diff(seconds, prepend=0), 1e-9)
+    cpu_learning = np.cumsum(np.diff(cpu_seconds, prepend=0) * learning.clip(0, 1))
+    times = (one[ended] for one in (cpu_seconds, seconds - compiling, cpu_learning))
+    points = np.unique(np.linspace(0, len(smooth) - 1, _MOST_POINTS).astype(int))
+    curve = Curve(*(one[points] for one in (step[ended], smooth, best, *times)))
+    return curve, float(trailing_mean(mean[ended], count[ended], SCORED_EPISODES)[-1])
 
 
 def trailing_mean(means: np.ndarray, counts: np.ndarray, episodes: int) -> np.ndarray:

@@ -54,6 +54,8 @@ def report(*folders: PathLike, out: PathLike | None = None, **analysis: object) 
     target = Path(out).expanduser() if out else paths[0] if len(paths) == 1 else Path("report")
     _check_target(target, is_source=len(paths) == 1 and target.resolve() == paths[0].resolve())
     if len(paths) == 1 and is_run(paths[0]):
+        if "controller" in run_folder.summary_so_far(paths[0]):
+            raise SettingError(f"{paths[0]} holds only a controller's score. Report on the study that it is part of.")
         if chosen:
             raise SettingError(f"{min(chosen)} is for comparing runs, and {paths[0]} is a single run.")
         return Report(target / run_folder.REPORT, write_run_report(paths[0], target))

@@ -19,6 +19,7 @@ class Row:
 
     def __init__(self, arm: Arm, score: str) -> None:
         self.arm = arm
+        self.is_controller = "controller" in arm.settings
         self.curves = [record.curve for record in arm.records if record.curve is not None]
         self.scored = scored = [record for record in arm.records if math.isfinite(getattr(record, score))]
         self.scores = np.array([getattr(record, score) for record in scored])

@@ -11,6 +11,7 @@ from pathlib import Path
 from upswing.core.child import Child
 from upswing.core.errors import SettingError
 from upswing.core.watchdog import stalled
+from upswing.jobs.controller_run import is_controller_run, score_controller
 from upswing.jobs.job import Job, OnProgress, SeedResult
 from upswing.storage import run_folder
 from upswing.training.train import reopen_run
@@ -109,9 +110,12 @@ def serve(connection: Connection) -> None:
     while True:
         folder, changes, exact = connection.recv()
         try:
-            with contextlib.ExitStack() as resources:
-                loop = reopen_run(folder, changes, resources, has_spare_cores=False, exact=exact)
-                result = SeedResult(folder, loop.run(None, lambda *progress: connection.send(progress)).score)
+            if exact and is_controller_run(folder):
+                result = SeedResult(folder, score_controller(folder, changes))
+            else:
+                with contextlib.ExitStack() as resources:
+                    loop = reopen_run(folder, changes, resources, has_spare_cores=False, exact=exact)
+                    result = SeedResult(folder, loop.run(None, lambda *progress: connection.send(progress)).score)
         except Exception as error:
             result = SeedResult.failed(folder, error)
         connection.send(result)

@@ -119,6 +119,8 @@ def _check(config: Config, count: int, vmap: bool | None, scheduler: Scheduler, 
     source = engine.env
     if not source.is_compiled and source.maker is None:
         raise SettingError(f"Each seed needs its own envs, but {source.name} is already made. Pass a class or factory.")
+    if vmap and config.network.improve is not None:
+        raise SettingError("With improve, a controller in plain Python acts at every step, so seeds cannot be vmapped.")
     if vmap and not source.is_compiled:
         raise SettingError(f"Only a JAX env can be vmapped, and {source.name} is not one.")
     if vmap is None:

@@ -7,7 +7,7 @@ from upswing.core.types import Table
 from upswing.settings.fields import Code, load_code, setting
 
 ENV_SETTINGS = ("env", "eval_env")
-CODE_SETTINGS = ("env", "algo", "network", "memory", "surrogate", "optimiser", "eval_env", "improve")
+CODE_SETTINGS = ("env", "algo", "network", "memory", "surrogate", "optimiser", "eval_env", "improve", "controller")
 """Those that may name a file of the user's."""
 PATH_SETTINGS = (*CODE_SETTINGS, "warm_start", "opponent", "imitate")
 RANDOM_OPPONENT = "random"

@@ -13,7 +13,7 @@ from upswing.core.types import Table
 
 
 def is_from_0_1(settings: Table) -> bool:
-    return "deliver" not in settings
+    return not settings.keys() & {"deliver", "controller"}
 
 
 def in_present_terms(stored: Table, present: Table) -> Table:

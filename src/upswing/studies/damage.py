@@ -72,8 +72,9 @@ def _damaged_files(folder: Path) -> set[str]:
 
 
 def _metrics_end_at(folder: Path, step: int) -> bool:
-    if read_record(folder, 0).state != "finished":
-        return False
+    record = read_record(folder, 0)
+    if record.state != "finished" or record.is_controller:
+        return record.is_controller
     last_row = (folder / METRICS).read_bytes().splitlines(keepends=True)[-1]
     return last_row.startswith(f"{step},".encode()) and last_row.endswith(b"\n")
 

@@ -12,6 +12,7 @@ from upswing.analysis.summary import check_names
 from upswing.core import references
 from upswing.core.errors import SettingError, UpswingError, nearest
 from upswing.core.types import EnvLike, PathLike, Table
+from upswing.jobs.controller_run import SCORING_SETTINGS, ControllerConfig
 from upswing.jobs.job import data_files
 from upswing.jobs.seeds import SEED_COUNT
 from upswing.settings.algorithms import DEFAULT_ALGORITHM
@@ -20,7 +21,7 @@ from upswing.settings.fields import settings_of
 from upswing.settings.run import EnvSettings, RunSettings
 from upswing.storage.config_file import read_config, read_toml, tidy_settings
 from upswing.studies.recipe import Recipe
-from upswing.training.config import resolve_config
+from upswing.training.config import Config, resolve_config
 
 PUBLISHED = Path(__file__).parent / "published"
 MOST_RUNS = 100_000
@@ -77,7 +78,9 @@ def _expand(table: Table, title: str, folder: Path, overrides: Table) -> Study:
         try:
             for_env = tidy_settings(_table(per_env.get(label, {}), f"per_env.{label}"), folder, f"per_env.{label}")
             _refuse_misplaced(for_env, "")
-            config = resolve_config(_merged(_with_configs([shared, for_env, chosen, overrides], folder)) | {"env": env})
+            if "controller" in shared | for_env | overrides:
+                raise SettingError("controller makes one variant a controller, so it goes under [variants.NAME].")
+            config = _resolved(_merged(_with_configs([shared, for_env, chosen, overrides], folder)) | {"env": env})
             if not config.run.score_episodes and analysis.get("score") != "training":
                 raise SettingError('score_episodes is 0. Raise it, or put score = "training" under [analysis].')
             recipes[label, variant] = Recipe.checked(config, files)
@@ -85,6 +88,17 @@ def _expand(table: Table, title: str, folder: Path, overrides: Table) -> Study:
             hint = ". To try several values, put the list in a [grid] table." if " cannot be [" in str(error) else ""
             raise SettingError(f"In the variant '{variant}' on {label}: {error}{hint}") from error
     return Study(str(own.get("title", title)), recipes, seeds, AnalysisSettings(**analysis))
+
+
+def _resolved(settings: Table) -> Config:
+    """One variant's config on one env."""
+    if "controller" in settings:
+        return ControllerConfig.resolve(settings)
+    config = resolve_config(settings)
+    if config.network.improve is None:
+        return config
+    # improve has other defaults for these, with which it would be scored on other episodes than its rivals.
+    return resolve_config({"backend": EnvSettings.backend, "score_episodes": RunSettings.score_episodes} | settings)
 
 
 def _envs(listed: object, folder: Path) -> dict[str, EnvLike]:
@@ -120,12 +134,17 @@ def _variants(own: Table, default_name: str, folder: Path, runs_each: int, overr
     """Each variant's settings by its name. A grid makes a variant of each of its points."""
     found: dict[str, Table] = {}
     whole_grid = _grid(own.get("grid", {}))
-    unnamed: Table = {"" if "algo" in whole_grid else default_name: {}}
+    unnamed: Table = {"" if whole_grid.keys() & {"algo", "controller"} else default_name: {}}
     for name, table in (_table(own.get("variants", {}), "variants") or unnamed).items():
         settings = tidy_settings(_table(table, f"variants.{name}"), folder, f"variants.{name}")
         grid = _grid(settings.pop("grid", {}))
         _refuse_misplaced(settings | grid | whole_grid, name)
-        grid = {key: values for key, values in whole_grid.items() if key not in _names_in(settings)} | grid
+        inherited = {key: values for key, values in whole_grid.items() if key not in _names_in(settings)}
+        if "controller" in settings | grid | whole_grid:
+            for key in filter(_is_for_training, settings | grid):
+                raise SettingError(f"The variant '{name}' is a controller and trains nothing, so it takes no {key}.")
+            inherited = {key: values for key, values in inherited.items() if not _is_for_training(key)}
+        grid = inherited | grid
         for key in grid.keys() & _names_in(overrides):
             raise SettingError(f"The study's grid varies {key}, so it cannot also be fixed from outside the file.")
         if (len(found) + math.prod(map(len, grid.values()))) * runs_each > MOST_RUNS:
@@ -137,6 +156,10 @@ def _variants(own: Table, default_name: str, folder: Path, runs_each: int, overr
                 raise SettingError(f"Two variants are both '{label}'.")
             found[label] = settings | tidy_settings(point, folder, "A grid")
     return found
+
+
+def _is_for_training(name: str) -> bool:
+    return name.partition(".")[0] not in (*SCORING_SETTINGS, "num_envs")
 
 
 def _refuse_misplaced(settings: Table, variant: str) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from upswing.core import references
+from upswing.core.controllers import Controller
 from upswing.core.fingerprint import Fingerprint
 from upswing.core.types import Table
 from upswing.core.user_files import stated_code_behind
@@ -15,6 +16,7 @@ from upswing.jobs.job import Job, JobFiles, modules_of_objects
 from upswing.settings.run import PATH_SETTINGS, without_incidentals
 from upswing.storage import run_folder
 from upswing.storage.config_file import write_config
+from upswing.storage.step_log import log_files
 from upswing.storage.study_migration import code_digest_in_0_1, in_present_terms, is_from_0_1
 from upswing.training.config import Config
 from upswing.training.registration import Registration
@@ -36,7 +38,15 @@ class Recipe:
             references.load(config.env)
         references.load(config.network.network)
         named_code(config)
+        for source in (config.values().get(name) for name in ("improve", "imitate")):
+            if not (source is None or log_files(source) or Controller(source).is_random):
+                Controller(source).load()
         return cls(config, data)
+
+    @property
+    def steps(self) -> int:
+        """The steps that a run trains for, which for a controller are none."""
+        return self.config.values().get("steps", 0)
 
     @functools.cached_property
     def files(self) -> JobFiles:

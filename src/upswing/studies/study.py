@@ -51,11 +51,11 @@ def run_study(wanted: Study, root: Path, workers: int | None, scheduler: Schedul
             set_damage_aside(folder)
         missing = [run for run in runs if not run_folder.has_ended(run_folder.summary_so_far(run[0]))]
         title = f"{len(missing)} {'more ' * (len(missing) < len(runs))}run{'s' * (len(missing) != 1)}"
-        steps = sum(recipe.config.run.steps for _, recipe, _ in missing)
+        steps = sum(recipe.steps for _, recipe, _ in missing)
         with open_runner(open_executor(workers, scheduler), title, steps, progress) as runner:
             index.write(root)
             for folder, recipe, seed in missing:
-                runner.start(recipe.prepare_job(folder, seed), recipe.config.run.steps)
+                runner.start(recipe.prepare_job(folder, seed), recipe.steps)
             while runner.pending:
                 runner.collect()
         return report(root)
@@ -91,7 +91,8 @@ def _updated_index(wanted: Study, earlier: list[StudyEntry], root: Path) -> Stud
 def _warn_of_uneven_presets(wanted: Study) -> None:
     tuned: dict[str, dict[str, bool]] = {}
     for (env, variant), recipe in wanted.recipes.items():
-        tuned.setdefault(env, {})[variant] = bool(recipe.config.preset)
+        if recipe.steps:
+            tuned.setdefault(env, {})[variant] = bool(recipe.config.preset)
     for env, variants in tuned.items():
         if len(set(variants.values())) > 1:
             names = ", ".join(variant for variant, has_preset in variants.items() if has_preset)

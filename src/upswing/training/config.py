@@ -176,6 +176,11 @@ def _refuse_unknown(values: Table, groups: tuple[type, ...], algo: Code) -> None
             continue
         if name in ("seeds", "out"):
             raise SettingError(f"{name} is not a run's setting. Give --{name} as a flag, or to upswing.train_seeds.")
+        if name == "controller":
+            raise SettingError(
+                "controller is for a study's variant, which trains nothing and is run by `upswing study`. "
+                "To train from a controller, give it as improve or imitate."
+            )
         if owners := [other for other, group in ALGORITHMS.items() if name in settings_of(group)]:
             raise SettingError(
                 f"{name} is a setting of {', '.join(owners)}, not of {references.short_name(algo)}. "
