@@ -166,6 +166,18 @@ def _numbers(path: Path, name: str, cells: pd.Series, decimal: str, words: Count
     """A column as floats. A word such as "Bad" gives NaN and is added to `words`, but a garbled number is an error."""
     if cells.dtype.kind in "fiub":
         return cells.to_numpy(float)
+    # One word makes pandas give a whole chunk as text, most of which is still plain numbers.
+    texts = cells.to_numpy(object)
+    if decimal == ",":
+        texts = np.array("\0".join(map(str, texts)).replace(".", "_").replace(",", ".").split("\0"), object)
+    numbers = np.array(pd.to_numeric(texts, errors="coerce"), float)
+    rest = np.isnan(numbers)
+    numbers[rest] = _spelled_numbers(path, name, cells[rest], decimal, words)
+    return numbers
+
+
+def _spelled_numbers(path: Path, name: str, cells: pd.Series, decimal: str, words: Counter[str]) -> np.ndarray:
+    """The cells that are no plain numbers: truth values, words, and numbers with their thousands set apart."""
     group = rf"[{'.,'.replace(decimal, '')}'’\s]"
     number = re.compile(rf"[-+]?(?:[1-9]\d{{0,2}}(?:{group}\d{{3}})+|\d*)(?:[{decimal}]\d*)?(?<=[\d.,])(?:e[-+]?\d+)?")
     plain = str.maketrans({decimal: "."} | dict.fromkeys(".,".replace(decimal, "") + "'’ \xa0\u202f\u2009", ""))

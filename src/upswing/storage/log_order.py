@@ -1,5 +1,6 @@
 """Putting a log's rows in the order in which they happened, and finding its episodes and its gaps."""
 
+import re
 import warnings
 from typing import NamedTuple
 
@@ -119,25 +120,37 @@ def _seconds(signals: dict[str, np.ndarray], notes: list[str]) -> np.ndarray | N
         texts = texts + " " + pd.Series(columns[1]).astype(str)
     sample = texts.iloc[len(texts) // 2]
     if np.isfinite(_as_numbers(np.array([sample]))[0]):
-        readings = [_as_numbers(texts.to_numpy())]
-    elif (dates := _dates(texts, sample)) or ":" not in sample:
-        readings = dates
+        times = _as_numbers(texts.to_numpy())
+    elif formats := _date_formats(sample):
+        some = texts.iloc[:: len(texts) // 5000 + 1]
+        times = _dates(texts, min(formats, key=lambda form: _misfit(_dates(some, form))))
     else:
-        readings = [pd.to_timedelta(texts, errors="coerce").dt.total_seconds().to_numpy()]
-    readings = [times for times in readings if np.isfinite(times).mean() > 0.9]
-    if not readings:
-        notes.append(f"Times such as {sample!r:.40} cannot be read, so gaps and the rows' order are not checked.")
-        return None
-    # Only the times between rows matter, and swapping the day and the month spreads the rows out.
-    return min(readings, key=lambda times: (np.isnan(times).sum(), np.nanmax(times) - np.nanmin(times)))
+        clock_times = texts.where(texts.str.contains(":")).str.replace(r"^(\d+:\d+)$", r"\1:00", regex=True)
+        times = pd.to_timedelta(clock_times, errors="coerce").dt.total_seconds().to_numpy()
+    if np.isfinite(times).mean() > 0.5:
+        return times
+    notes.append(f"Times such as {sample!r:.40} cannot be read, so gaps and the rows' order are not checked.")
+    return None
 
 
-def _dates(texts: pd.Series, sample: str) -> list[np.ndarray]:
-    """Seconds since 1970, under each format that the sample may be in."""
+def _date_formats(sample: str) -> list[str]:
+    """Each format that a date may be in."""
     if sample[:4].isdigit() and sample[4:5] == "-":
-        formats = ["ISO8601"]
-    else:
-        with warnings.catch_warnings(action="ignore"):
-            formats = sorted({guess_datetime_format(sample, dayfirst=first) for first in (False, True)} - {None})
-    dates = (pd.to_datetime(texts, format=form, errors="coerce", utc=True) for form in formats)
-    return [(times - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy() for times in dates]
+        return ["ISO8601"]
+    with warnings.catch_warnings(action="ignore"):
+        guesses = {guess_datetime_format(sample, dayfirst=first) for first in (False, True)}
+    # pandas does not guess at years of two digits, which spreadsheets write.
+    if short_year := re.fullmatch(r"(\d\d?([./-])\w+\2)(\d\d)( .*)?", sample):
+        return [form.replace("%Y", "%y") for form in _date_formats(short_year.expand(r"\g<1>20\3\4"))]
+    return sorted(guesses - {None})
+
+
+def _dates(texts: pd.Series, form: str) -> np.ndarray:
+    dates = pd.to_datetime(texts, format=form, errors="coerce", utc=True)
+    return (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()
+
+
+def _misfit(times: np.ndarray) -> tuple[int, float]:
+    """How ill a format suits a log. Swapping the day and the month loses rows, or spreads them out."""
+    read = times[np.isfinite(times)]
+    return -len(read), np.ptp(read) if len(read) else 0
