@@ -108,6 +108,7 @@ def test_a_skip_in_the_clock_is_a_gap(read, column, times, direction):
         (("°C\n" + CLEAN).encode("cp1252"), "not UTF-8"),
         (CLEAN.replace("observation.flow", "FT101"), "no column for 'observation.flow'.*'FT101'"),
         (CLEAN.replace("reward", "action"), "two columns for action"),
+        (CLEAN.replace("action,reward", "action[0],action[1]"), "no such element"),
         (CLEAN.replace("1300", "1,300"), "Line 3 .* more cells"),
         (CLEAN.replace("-0.5", "50%"), "Line 3 .* '50%' for action"),
         (CLEAN.replace("2.5", '"2,5"'), "Line 3 .* '2,5'"),
@@ -119,6 +120,11 @@ def test_a_skip_in_the_clock_is_a_gap(read, column, times, direction):
 def test_a_refusal_names_its_cause(read, text, message):
     with pytest.raises(StorageError, match=message):
         read(text)
+
+
+def test_a_clock_that_starts_again_is_a_new_episode(read):
+    log = read("t,level,flow,action,T\n0,0,1,0,9\n1,1,1,0,3\n2,2,1,0,5\n0.1,3,1,0,4\n1.1,4,1,0,1\n")
+    assert log.observation["level"][:, 0].tolist() == [0, 1, 2, 3, 4] and log.starts.tolist() == [1, 0, 0, 1, 0]
 
 
 def test_a_masked_action_is_left_out(read):

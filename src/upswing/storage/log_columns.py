@@ -18,7 +18,7 @@ SIGNALS = {
     "episode_start": ("episode_starts",),
     "episode": ("episodes", "episode_id", "episode_ids"),
     "step": ("steps",),
-    "time": ("timestamp", "timestamps", "time_stamp", "datetime", "date_time", "t"),
+    "time": ("timestamp", "timestamps", "time_stamp", "datetime", "date_time"),
     "date": (),
     "player": (),
 }
@@ -69,6 +69,8 @@ def match_columns(header: Sequence[str], wanted: Sequence[str]) -> dict[str, lis
     signals = [(name, spelling) for name, others in SIGNALS.items() for spelling in (name, *others)]
     rounds = [(exact, [(name, name) for name in wanted]), (loose, full), (without_unit, full), (exact, bare)]
     rounds += [(loose, plain_bare), (without_unit, plain_bare), *((without_unit, [pair]) for pair in signals)]
+    # A capital T is a temperature.
+    rounds.append((exact, [("time", "t")]))
     found: dict[str, list[int]] = {}
     for spelled, pairs in rounds:
         claims: dict[str, set[str]] = {}
@@ -98,6 +100,8 @@ def check_columns(
             raise StorageError(f"{source} has two columns for {name}: {both}. Remove or rename one.")
     used = {positions[0] for positions in found.values()}
     unused = [name.strip() for position, name in enumerate(header) if position not in used]
+    for name in filter(re.compile(r"(observation|action)\[\d").match, unused):
+        raise StorageError(f"{source} has a column '{name}', but the env has no such element. Is it another env's log?")
     ignored = [name for name in unused if name and not name.startswith("info.")]
     return [f"These columns are ignored: {listed(ignored)}."] if ignored else []
 

@@ -60,16 +60,13 @@ def _in_order(
     if (ticks < 0).sum() > (ticks > 0).sum():
         notes.append("The rows run from newest to oldest, and are read in reverse.")
         rows = rows[::-1][np.argsort(episode[rows[::-1]], kind="stable")]
-    ordered = rows[np.lexsort((clock[rows], episode[rows]))]
+    # Without an episode column, a clock that goes back may have started again for a new episode.
+    ordered = rows[np.lexsort((clock[rows], episode[rows]))] if "episode" in log.signals else rows
     tied = np.flatnonzero((np.diff(clock[ordered]) == 0) & (np.diff(episode[ordered]) == 0))
     for block in (*log.observation.values(), *log.action.values()):
-        first, second = block[ordered[tied]], block[ordered[tied + 1]]
         # A clock that starts again, or is coarser than the steps, cannot sort the rows.
-        if not np.array_equal(first, second, equal_nan=True):
+        if not np.array_equal(block[ordered[tied]], block[ordered[tied + 1]], equal_nan=True):
             return rows, rows[:0]
-    # Without an episode column, equal rows that lie apart may be two episodes that went the same way.
-    if "episode" not in log.signals and (abs(ordered[tied + 1] - ordered[tied]) > 1).any():
-        return rows, rows[:0]
     return np.delete(ordered, tied + 1), ordered[tied + 1]
 
 
@@ -125,7 +122,7 @@ def _seconds(signals: dict[str, np.ndarray], notes: list[str]) -> np.ndarray | N
         some = texts.iloc[:: len(texts) // 5000 + 1]
         times = _dates(texts, min(formats, key=lambda form: _misfit(_dates(some, form))))
     else:
-        clock_times = texts.where(texts.str.contains(":")).str.replace(r"^(\d+:\d+)$", r"\1:00", regex=True)
+        clock_times = texts.where(texts.str.fullmatch(r"\d+:[\d:.]+")).str.replace(r"^(\d+:\d+)$", r"\1:00", regex=True)
         times = pd.to_timedelta(clock_times, errors="coerce").dt.total_seconds().to_numpy()
     if np.isfinite(times).mean() > 0.5:
         return times
@@ -137,6 +134,8 @@ def _date_formats(sample: str) -> list[str]:
     """Each format that a date may be in."""
     if sample[:4].isdigit() and sample[4:5] == "-":
         return ["ISO8601"]
+    # pandas cannot guess a twelve-hour clock from every hour.
+    sample = re.sub(r"\d+(:[\d:.]+ ?)[AP]M", r"11\1AM", sample)
     with warnings.catch_warnings(action="ignore"):
         guesses = {guess_datetime_format(sample, dayfirst=first) for first in (False, True)}
     # pandas does not guess at years of two digits, which spreadsheets write.
