@@ -1,6 +1,7 @@
 """Logs of steps: every format and spelling gives the same rows, and what is left out is counted."""
 
 import csv
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -125,6 +126,14 @@ def test_a_refusal_names_its_cause(read, text, message):
 def test_a_clock_that_starts_again_is_a_new_episode(read):
     log = read("t,level,flow,action,T\n0,0,1,0,9\n1,1,1,0,3\n2,2,1,0,5\n0.1,3,1,0,4\n1.1,4,1,0,1\n")
     assert log.observation["level"][:, 0].tolist() == [0, 1, 2, 3, 4] and log.starts.tolist() == [1, 0, 0, 1, 0]
+
+
+def test_the_example_of_the_docs(read):
+    text = (Path(__file__).parents[2] / "docs" / "logs.md").read_text(encoding="utf-8").split("```")[1]
+    seen, done = Layout.of(spaces.Box(-8, 8, (3,)), "observation"), Layout.of(spaces.Box(-2, 2), "action")
+    log = read(text.removeprefix("text\n"), seen, done, space=None)
+    assert log.action["action"][:, 0] == pytest.approx([-0.1, -0.4, -1, -1.8]) and log.starts.tolist() == [1, 0, 1, 1]
+    assert all(words in " ".join(log.notes) for words in ("line 4", "once, at line 6", "'Operator'"))
 
 
 def test_a_masked_action_is_left_out(read):
