@@ -1,4 +1,5 @@
 import re
+import runpy
 import shutil
 import subprocess
 
@@ -159,6 +160,15 @@ def test_an_improved_policy_falls_back_on_its_controller(built):
     assert ([part.tolist() for part in action], status) == ([[2], [0], [20, 11]], BAD_READING)
 
 
+def test_the_largest_correction_of_an_integer_is_no_tie(tmp_path):
+    """Half of the 41 values is 20.5, which rounding to even would take up from one action and down from the next."""
+    policy = policy_for(VECTOR, MIXED["turns"], improve=lambda observation: observation[:1])
+    policy = eqx.tree_at(lambda p: p.actor.output.bias, policy, np.float32([100]))
+    program, actor = Program(*upswing.export_c(policy, tmp_path / "tie.c")), policy.stateful()
+    for own in range(-20, 0):
+        assert program.act([own, 0, 0], own)[0] == actor.act([own, 0, 0]) == own + 20
+
+
 def test_an_empty_mask_is_reported_and_ignored(built):
     program, readings = built("improved")[2], ([1, 2, 3], 2, 0, [20, 20])
     (empty, status), (full, _) = program.act(*readings, [0, 0, 0]), program.act(*readings, [1, 1, 1])
@@ -215,6 +225,14 @@ def test_it_builds_for_a_cortex_m4_in_the_space_that_it_says(name, built, tmp_pa
     assert (data, bss) == (0, 0)
     assert 0.6 <= text / (export.footprint.constants + export.footprint.code) <= 1
     assert 0.4 <= stack / export.footprint.stack <= 1
+
+
+def test_the_example_in_the_docs_builds(tmp_path):
+    env = runpy.run_path(str(ROOT / "examples" / "thermostat.py"))["Thermostat"]
+    upswing.export_c(policy_for(env.observation_space, env.action_space), tmp_path / "heater.c")
+    page = (ROOT / "docs" / "exporting.md").read_text(encoding="utf-8")
+    (tmp_path / "control.c").write_text(re.search(r"```c\n(.*?)```", page, re.DOTALL)[1])
+    build("-fsyntax-only", tmp_path / "control.c")
 
 
 def test_members_are_named_as_in_onnx(built):

@@ -56,8 +56,13 @@ class Correction(eqx.Module):
     def cut(self, raw: Array) -> Array:
         return jnp.clip(raw, -self.reach, self.reach)
 
+    def scale(self, head: BoxHead) -> Array:
+        """The correction for u = 1. An integer's stops just short of a half, which each runtime rounds its own way."""
+        short = np.concatenate([np.full(x.size, 0.9999 if x.is_integer else 1, np.float32) for x in head.leaves])
+        return self.unit * (head.scale * short)
+
     def box_action(self, head: BoxHead, raw: Array, view: Arrays) -> Arrays:
-        return head.legal(self._suggested(view, discrete=False) + head.scale * self.unit * self.cut(raw))
+        return head.legal(self._suggested(view, discrete=False) + self.scale(head) * self.cut(raw))
 
     def head_start(self, heads: Sequence[Head], view: Arrays) -> Float[Array, "n outputs"] | None:
         """What is added to the network's outputs, or None with no discrete action."""

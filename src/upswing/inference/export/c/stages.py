@@ -119,7 +119,7 @@ def numbers(names: Interface, constants: Constants, head: BoxHead) -> list[str]:
     constants.add("CENTRE", "Each number of the action when the network's output is 0.", head.offset)
     if correction:
         about = "The correction, in the env's units, for each unit of the network's output."
-        constants.add("SCALE", about, head.scale * np.float32(correction.unit))
+        constants.add("SCALE", about, correction.scale(head))
         limit = f"/* This keeps the correction within {correction.limit:g} of the range. */"
         body = [f"const float reach = {literal(correction.reach)}; {limit}"]
         body += ["const float base = isfinite(controller) ? controller : CENTRE[i];"]
