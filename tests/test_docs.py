@@ -18,6 +18,9 @@ from upswing.training import config, imitate
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SETTINGS_PAGE, MARK = ROOT / "docs" / "settings.md", "<!-- generated -->\n"
+# Each example of extending.md compiles an update of its own, so the parts that it does not show are kept small.
+SMALLEST = {"num_envs": 2, "rollout_steps": 32, "epochs": 1, "minibatch_size": 64, "hidden_sizes": (8,)}
+SMALLEST |= {"eval_every": 0, "score_episodes": 0, "report": False, "tensorboard": False, "compilation_cache": False}
 
 
 def blocks(page):
@@ -56,8 +59,8 @@ def small_tune(tune, *arguments, **options):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.stem)
 def test_examples_run(page, tmp_path, monkeypatch):
     """Each run is cut to one rollout, and each study to one seed. How well they learn is for the benchmarks."""
-    build = config.build
-    monkeypatch.setattr(config, "build", lambda group, values: build(group, values | {"steps": 1}))
+    build, cut = config.build, {"steps": 1} | (SMALLEST if page.stem == "extending" else {})
+    monkeypatch.setattr(config, "build", lambda group, values: build(group, values | cut))
     monkeypatch.setattr(imitate, "EFFORT", imitate.Effort(1, 1, 2, 1, (0.1,)))
     monkeypatch.setattr(definition, "_seeds", lambda *given: [0])
     monkeypatch.setattr(upswing, "tune", functools.partial(small_tune, upswing.tune))

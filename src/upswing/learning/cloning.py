@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree, Scalar
-from optax import ScaleByAdamState
 
-from upswing.algorithms.parts.optimisers import adam_state, adam_step, clip_norm
+from upswing.algorithms.parts.optimisers import AdamState, adam_state, adam_step, clip_norm
 from upswing.core.clock import Clock
 from upswing.core.programs import Program
 from upswing.core.spaces import MASK, MEMORY, Arrays
@@ -75,8 +74,8 @@ def _choice_loss(distribution: Categorical, target: Array) -> Scalar:
 
 @jax.jit
 def _descend(
-    policy: Policy, adam: ScaleByAdamState, batch: Minibatch, targets: PyTree, spread: Array, rates: Array
-) -> tuple[Policy, ScaleByAdamState, Memory]:
+    policy: Policy, adam: AdamState, batch: Minibatch, targets: PyTree, spread: Array, rates: Array
+) -> tuple[Policy, AdamState, Memory]:
     trained, rest = eqx.partition(policy.actor, eqx.is_inexact_array)
     vector, unflatten = ravel_pytree(trained)
 
