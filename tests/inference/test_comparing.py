@@ -137,6 +137,13 @@ def test_a_sweep_outlasts_a_broken_corner_and_the_page_shows_it(tmp_path):
     }
 
 
+def test_a_sweep_names_an_argument_that_does_nothing():
+    findings = upswing.evaluate(idle, Counter, 1, sweep=["pay=1,2", "truncate=False,True"]).sweep.findings()
+    assert findings[0].startswith("The worst corner is pay=1,") and findings[1:] == [
+        "truncate changed no episode's return."
+    ]
+
+
 def test_a_page_needs_no_rival_and_no_trajectories(tmp_path):
     upswing.evaluate("random", Relay, 1, report=tmp_path / "page.html")
     assert "random has a mean return of 10.67" in (tmp_path / "page.html").read_text(encoding="utf-8")

@@ -1,5 +1,6 @@
 """The self-contained page that shows a `Comparison`: the verdict, the figures, the trajectories and the sweep."""
 
+import collections
 import itertools
 import logging
 import re
@@ -52,11 +53,14 @@ def chosen_episodes(result: Comparison) -> dict[str, int]:
     """The episodes to draw, by their titles. The typical one is nearest the middle in return and in difference."""
     lead = np.subtract(result.returns, result.against.returns) if result.against else np.array(result.returns)
     off_centre = sum(np.abs(np.argsort(np.argsort(x)) - (len(lead) - 1) / 2) for x in (lead, result.returns))
-    chosen = {int(np.argmin(result.returns)): "Worst episode"}
-    typical = int(np.argmin(np.where(np.arange(len(lead)) == min(chosen), np.inf, off_centre)))
-    chosen = {typical: "Typical episode"} | chosen
+    theirs = result.players[-1].returns
+    worst = int(np.lexsort((theirs, result.returns))[0])
+    typical = int(np.argmin(np.where(np.arange(len(lead)) == worst, np.inf, off_centre)))
+    chosen = {typical: "Typical episode", worst: "Worst episode"}
     if result.against and lead.min() < 0:
         chosen.setdefault(int(lead.argmin()), "Largest loss to the rival")
+    elif result.against:
+        chosen.setdefault(int(np.argmin(theirs)), "The rival's worst episode")
     return {title: episode for episode, title in chosen.items()}
 
 
@@ -88,10 +92,11 @@ def _asked_for(plot: Sequence[str], available: list[str]) -> list[str]:
 
 def _usual_columns(traces: list[Trace]) -> list[str]:
     def first(tables: list[dict[str, np.ndarray]], most: int) -> list[str]:
-        """Where there are too many, those that never change give way."""
+        """Where there are too many, those that never change give way, and then those of the larger arrays."""
         names = list(dict.fromkeys(name for table in tables for name in table))
         varies = {name for table in tables for name, x in table.items() if np.nanmin(x) != np.nanmax(x)}
-        kept = sorted(names, key=lambda name: name not in varies)[:most]
+        sizes = collections.Counter(name.partition("[")[0] for name in names)
+        kept = sorted(names, key=lambda name: (name not in varies, sizes[name.partition("[")[0]]))[:most]
         return [name for name in names if name in kept]
 
     return [

@@ -15,7 +15,7 @@ from upswing.core.types import Table
 _BLUE, _GREY, _ORANGE = "#0072b2", "#7d7d7d", "#d55e00"
 _COLOURS = _BLUE, _GREY
 _WIDTH, _DPI, _ROW_HEIGHT, _HEADING = 11.0, 150, 1.3, 0.62
-_MOST_LEVELS = 12
+_MOST_LEVELS, _MOST_SWITCHES = 12, 40
 
 
 def usual_range(shown: np.ndarray, usual: np.ndarray) -> tuple[float, float]:
@@ -60,8 +60,8 @@ def returns(result: Comparison) -> Figure:
         style = {"color": _COLOURS[index], "zorder": 3 - index, "label": f" {shortened(player.name)}"}
         axes.plot(ranks, np.sort(player.returns), ".-", markersize=4, linewidth=1, **style)
     _limit(axes, np.concatenate([player.returns for player in result.players]))
-    axes.legend(frameon=False, loc="upper left")
-    axes.set_xlabel("episodes, from each player's worst to its best")
+    axes.legend(frameon=False, loc="lower right")
+    axes.set_xlabel("episodes, from the worst to the best")
     _tidy(axes, "Return in each episode")
     if result.against and (difference := result.difference):
         axes, lead = panels[0], np.sort(np.subtract(result.returns, result.against.returns))
@@ -83,22 +83,35 @@ def returns(result: Comparison) -> Figure:
 
 
 def sweep_line(sweep: Sweep) -> Figure:
-    """Each player's mean return against the one swept argument, with its 95% interval."""
+    """Each player's mean return against the one swept argument, and any difference, with their 95% intervals."""
     figure = Figure(figsize=(_WIDTH, 3), dpi=_DPI)
-    figure.subplots_adjust(0.06, 0.16, 0.99, 0.9)
-    axes, [(name, values)] = figure.add_subplot(), sweep.grid.items()
-    places = [index for index, point in enumerate(sweep.points) if point.result]
-    for index, own in enumerate(zip(*(result.players for _, result in sweep.played), strict=True)):
+    figure.subplots_adjust(0.06, 0.16, 0.99, 0.9, wspace=0.17)
+    [(name, values)], results = sweep.grid.items(), [result for _, result in sweep.played]
+    panels = figure.subplots(1, len(results[0].players), squeeze=False)[0]
+    numbers = np.array([x if isinstance(x, int | float) else np.nan for x in values], float)
+    # Values that are not numbers, or that would crowd together, are spaced evenly.
+    is_to_scale = np.isfinite(numbers).all() and (np.diff(np.sort(numbers)) > np.ptp(numbers) / 20).all()
+    places = numbers if is_to_scale else np.arange(len(values))
+    played = places[[bool(point.result) for point in sweep.points]]
+
+    def draw(axes: Axes, means: list[Difference], **style: object) -> None:
+        rows = [(x.mean, 0 if x.ci_high is None else x.ci_high - x.mean) for x in means]
+        middle, errors = np.array(rows)[order := np.argsort(played)].T
+        axes.errorbar(played[order], middle, errors, fmt="o-", markersize=4, capsize=3, **style)  # type: ignore[arg-type]
+
+    for index, own in enumerate(zip(*(result.players for result in results), strict=True)):
         means = [Difference.of(one.returns, [0] * len(one.returns)) for one in own]
-        middle = [x.mean for x in means]
-        errors = [0 if x.ci_high is None else x.ci_high - x.mean for x in means]
-        label = f" {shortened(own[0].name)}"
-        axes.errorbar(places, middle, errors, fmt="o-", capsize=3, color=_COLOURS[index], label=label, zorder=3 - index)
-    stride = len(values) // 16 + 1
-    axes.set_xticks(range(len(values))[::stride], [shortened(str(value), 14) for value in values[::stride]])
-    axes.set_xlabel(name)
-    axes.legend(frameon=False)
-    _tidy(axes, "Mean return, with its 95% interval")
+        draw(panels[0], means, color=_COLOURS[index], label=f" {shortened(own[0].name)}", zorder=3 - index)
+    panels[0].legend(frameon=False)
+    _tidy(panels[0], "Mean return, with its 95% interval")
+    if differences := [result.difference for result in results if result.difference]:
+        draw(panels[1], differences, color="#222")
+        panels[1].axhline(0, color="#222", linewidth=0.7)
+        _tidy(panels[1], "Difference in return, with its 95% interval")
+    stride = len(values) // 10 + 1
+    for axes in panels:
+        axes.set_xticks(places[::stride], [shortened(str(value), 12) for value in values[::stride]])
+        axes.set_xlabel(name)
     return figure
 
 
@@ -112,16 +125,22 @@ def _signal(
         return
     values = _finite(list(present.values()))
     has_levels = bool((values == values.round()).all() and np.ptp(values) < _MOST_LEVELS)
+    # Lines that switch at nearly every step would be a solid block, in which one player hides the other.
+    chatters = has_levels and any(np.count_nonzero(np.diff(x)) > _MOST_SWITCHES for x in present.values())
     for index, column in present.items():
-        # An action holds until the next step. A field that is given only now and then has no line to draw.
-        style = "steps-post" if has_levels or name.startswith("action") else "default"
-        marker = "." if len(column) < 3 or np.isnan(column).any() else ""
         line: Table = {"color": _COLOURS[index], "zorder": 3 - index}
-        axes.plot(column, drawstyle=style, marker=marker, linewidth=(1.2, 1.7)[index], alpha=(1, 0.7)[index], **line)
+        if chatters:
+            column = column + (0.13, -0.13)[index] * (len(present) - 1)
+            axes.plot(column, "|", markersize=min(8, 11 / (np.ptp(values) + 0.6)), markeredgewidth=0.7, **line)
+        else:
+            # An action holds until the next step. A field that is given only now and then has no line to draw.
+            style = "steps-post" if has_levels or name.startswith("action") else "default"
+            marker, width = "." if len(column) < 3 or np.isnan(column).any() else "", (1.2, 1.7)[index]
+            axes.plot(column, drawstyle=style, marker=marker, linewidth=width, alpha=(1, 0.7)[index], **line)
         if traces[index].terminated:
             axes.plot(len(column) - 1, column[-1], "x", markersize=6, markeredgewidth=1.6, **line)
     if has_levels:
-        axes.set_ylim(values.min() - 0.2, values.max() + 0.2)
+        axes.set_ylim(values.min() - 0.3, values.max() + 0.3)
         axes.set_yticks(np.arange(values.min(), values.max() + 1, np.ptp(values) // 4 + 1))
     else:
         _limit(axes, values, _finite(usual) if usual else values)

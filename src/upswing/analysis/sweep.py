@@ -69,7 +69,15 @@ class Sweep:
             sentence = verdict(own.name, rival.name, own.returns, rival.returns)
             found.append(f"Against {rival.name}, the worst corner is {point}. {sentence}")
         found += [f"There is no result at {point}. {point.error}" for point in failed[:_MOST_FAILURES_NAMED]]
-        return found
+        return found + [f"{name} changed no episode's return." for name in self.grid if self._has_no_effect(name)]
+
+    def _has_no_effect(self, name: str) -> bool:
+        """As happens when the env takes an argument and then ignores it."""
+        outcomes: dict[str, set[str]] = {}
+        for point in self.points:
+            returns = point.result and [one.returns for one in point.result.players]
+            outcomes.setdefault(repr(point.arguments | {name: None}), set()).add(repr(returns))
+        return len(self.grid[name]) > 1 and all(len(found) == 1 for found in outcomes.values())
 
     def table(self) -> list[list[str]]:
         """A header and a row for each point, as text."""

@@ -38,12 +38,13 @@ class PettingZooPool(LocalPool):
         for index in self._indices(active):
             try:
                 infos = self._step_env(index, actions, groups)
+                staying = set(self.envs[index].agents)
                 if active is None:
                     for agent, own in infos.items():
-                        self._info.add(own, agent not in self.envs[index].agents, self._histories[index, agent])
+                        self._info.add(own, agent not in staying, self._histories[index, agent])
                 else:
                     info[index] = numeric_fields(*infos.values())
-                done[index] = not self.envs[index].agents
+                done[index] = not staying
             except Exception as error:
                 raise Fault.of(error, "step", index) from error
         for name, transition in groups.items():
