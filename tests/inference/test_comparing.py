@@ -21,6 +21,7 @@ from upswing.core.spaces import Layout
 from upswing.inference.grid import parse_grid
 from upswing.networks.layers import Builder
 from upswing.settings.run import NetworkSettings
+from upswing.storage.config_file import write_config
 
 
 class Target(gymnasium.Env):
@@ -111,6 +112,19 @@ def test_a_rival_reads_its_own_keys_and_the_record_gives_back_every_number(tmp_p
     assert [float(np.float32(x["observation.goal"])) for x in rows[:22:2]] == [-x for x in result.returns]
     assert [(x["truncated"], x["info.<b>last"]) for x in rows[:2]] == [("0", ""), ("1", "1.0")]
     assert rows[-1]["observation.goal"] == ""
+
+
+def test_an_improved_run_meets_the_controller_that_its_config_names(tmp_path):
+    settings = {"env": f"{__file__}:Target", "improve": f"{__file__}:half"}
+    layouts = Layout.of(Target.observation_space, "observation"), Layout.of(Target.action_space, "action")
+    network = NetworkSettings(hidden_sizes=(4,), improve=settings["improve"])
+    upswing.save_policy(upswing.Policy.create(*layouts, Builder(network, None)), tmp_path / "policy.safetensors")
+    with pytest.raises(upswing.UpswingError, match="allow-code"):
+        upswing.evaluate(tmp_path, Target)
+    write_config(tmp_path / "config.toml", settings)
+    result = upswing.evaluate(tmp_path, episodes=3)
+    assert result.against.name == "half" and result.returns == pytest.approx(result.against.returns)
+    assert upswing.evaluate(tmp_path, episodes=1, against="none").against is None
 
 
 def test_an_endless_episode_is_recorded_once(tmp_path):

@@ -32,7 +32,7 @@ class Measure(NamedTuple):
         if not self.difference:
             return values + ["", ""] * (len(values) - 1)
         mean, low, high = (
-            x if x is None else f"{signed(100 * x)}%" if self.is_share else signed(x)
+            x if x is None else f"{signed(100 * min(max(x, -1), 1))}%" if self.is_share else signed(x)
             for x in dataclasses.astuple(self.difference)
         )
         # Differences that never vary, such as those of no terminations at all, say nothing of their error.

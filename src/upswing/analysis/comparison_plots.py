@@ -52,15 +52,15 @@ def trajectories(
 
 def returns(result: Comparison) -> Figure:
     """Every episode's return and, with a rival, every paired difference."""
-    figure = Figure(figsize=(_WIDTH, 3.3), dpi=_DPI)
-    figure.subplots_adjust(0.06, 0.15, 0.99, 0.9, wspace=0.17)
+    figure = Figure(figsize=(_WIDTH, 3.6), dpi=_DPI)
+    figure.subplots_adjust(0.06, 0.22, 0.99, 0.9, wspace=0.17)
     panels = figure.subplots(1, len(result.players), squeeze=False)[0]
     axes, ranks = panels[-1], np.arange(1, len(result.returns) + 1)
     for index, player in enumerate(result.players):
         style = {"color": _COLOURS[index], "zorder": 3 - index, "label": f" {shortened(player.name)}"}
         axes.plot(ranks, np.sort(player.returns), ".-", markersize=4, linewidth=1, **style)
     _limit(axes, np.concatenate([player.returns for player in result.players]))
-    axes.legend(frameon=False, loc="lower right")
+    _legend(axes)
     axes.set_xlabel("episodes, from the worst to the best")
     _tidy(axes, "Return in each episode")
     if result.against and (difference := result.difference):
@@ -73,8 +73,8 @@ def returns(result: Comparison) -> Figure:
         )
         if difference.ci_low is not None and difference.ci_high is not None:
             axes.axhspan(difference.ci_low, difference.ci_high, color="#222", alpha=0.1, lw=0, label="95% interval")
-        _limit(axes, np.append(lead, 0), always=(0, difference.mean))
-        axes.legend(frameon=False, loc="lower right" if lead[-1] < -lead[0] else "upper left")
+        _limit(axes, np.append(lead, 0), always=(0, difference.mean, difference.ci_low or 0, difference.ci_high or 0))
+        _legend(axes)
         axes.set_xlabel("episodes, from the largest loss to the largest gain")
         _tidy(axes, "Difference in return, episode by episode")
     for axes in panels:
@@ -84,8 +84,8 @@ def returns(result: Comparison) -> Figure:
 
 def sweep_line(sweep: Sweep) -> Figure:
     """Each player's mean return against the one swept argument, and any difference, with their 95% intervals."""
-    figure = Figure(figsize=(_WIDTH, 3), dpi=_DPI)
-    figure.subplots_adjust(0.06, 0.16, 0.99, 0.9, wspace=0.17)
+    figure = Figure(figsize=(_WIDTH, 3.6), dpi=_DPI)
+    figure.subplots_adjust(0.06, 0.22, 0.99, 0.9, wspace=0.17)
     [(name, values)], results = sweep.grid.items(), [result for _, result in sweep.played]
     panels = figure.subplots(1, len(results[0].players), squeeze=False)[0]
     numbers = np.array([x if isinstance(x, int | float) else np.nan for x in values], float)
@@ -102,7 +102,7 @@ def sweep_line(sweep: Sweep) -> Figure:
     for index, own in enumerate(zip(*(result.players for result in results), strict=True)):
         means = [Difference.of(one.returns, [0] * len(one.returns)) for one in own]
         draw(panels[0], means, color=_COLOURS[index], label=f" {shortened(own[0].name)}", zorder=3 - index)
-    panels[0].legend(frameon=False)
+    _legend(panels[0])
     _tidy(panels[0], "Mean return, with its 95% interval")
     if differences := [result.difference for result in results if result.difference]:
         draw(panels[1], differences, color="#222")
@@ -126,7 +126,9 @@ def _signal(
     values = _finite(list(present.values()))
     has_levels = bool((values == values.round()).all() and np.ptp(values) < _MOST_LEVELS)
     # Lines that switch at nearly every step would be a solid block, in which one player hides the other.
-    chatters = has_levels and any(np.count_nonzero(np.diff(x)) > _MOST_SWITCHES for x in present.values())
+    chatters = has_levels and any(
+        np.count_nonzero(np.abs(np.diff(x.astype(float))) > 0) > _MOST_SWITCHES for x in (*present.values(), *usual)
+    )
     for index, column in present.items():
         line: Table = {"color": _COLOURS[index], "zorder": 3 - index}
         if chatters:
@@ -135,8 +137,8 @@ def _signal(
         else:
             # An action holds until the next step. A field that is given only now and then has no line to draw.
             style = "steps-post" if has_levels or name.startswith("action") else "default"
-            marker, width = "." if len(column) < 3 or np.isnan(column).any() else "", (1.2, 1.7)[index]
-            axes.plot(column, drawstyle=style, marker=marker, linewidth=width, alpha=(1, 0.7)[index], **line)
+            marker, width = "." if len(column) < 3 or np.isnan(column).any() else "", (1.1, 2.6)[index]
+            axes.plot(column, drawstyle=style, marker=marker, linewidth=width, alpha=(1, 0.55)[index], **line)
         if traces[index].terminated:
             axes.plot(len(column) - 1, column[-1], "x", markersize=6, markeredgewidth=1.6, **line)
     if has_levels:
@@ -161,6 +163,10 @@ def _limit(axes: Axes, values: np.ndarray, usual: np.ndarray | None = None, alwa
     if beyond:
         axes.set_ylim(low, high)
         axes.set_title("  ".join(beyond), loc="right", size=8.5, color=_ORANGE, weight="bold", y=1, pad=4)
+
+
+def _legend(axes: Axes) -> None:
+    axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=2)
 
 
 def _tidy(axes: Axes, title: str) -> None:
