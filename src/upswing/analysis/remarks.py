@@ -22,3 +22,9 @@ def on_constant_inputs(names: list[str]) -> str | None:
     more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
     them = "them" if len(names) > 1 else "it"
     return f"{', '.join(names[:_MOST_NAMES])}{more} never varied in training, so the policy ignores {them}."
+
+
+def name_of_delivered(which: str, step: int) -> str:
+    """What a run delivered, in words, from the `policy` and the `step` under its summary's `delivered`."""
+    names = {"last": "the last policy", "controller": "the controller, with no correction"}
+    return names.get(which, f"an earlier policy, from step {step:,}")

@@ -145,12 +145,12 @@ def _print_means(results: list["SeedResult"]) -> None:
 
 
 def _describe_seed(result: "SeedResult") -> str:
-    from upswing.analysis.remarks import on_score
+    from upswing.analysis.remarks import name_of_delivered, on_score
 
     summary = result.summary
     remarks = on_score(summary)
     if summary["delivered"]["policy"] != "last":
-        remarks.append(f"an earlier policy, from step {summary['delivered']['step']:,}")
+        remarks.append(name_of_delivered(summary["delivered"]["policy"], summary["delivered"]["step"]))
     text = "done" if result.score is None else f"{result.score:.6g}"
     text += f" ({', '.join(remarks)})" if remarks else ""
     return text + (f"\n        {summary['gap']['message']}" if summary["gap"] else "")

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import jax
 import numpy as np
 
+from upswing.analysis.remarks import name_of_delivered
 from upswing.analysis.returns import believable_size, cautious_mean, recent_level, typical_change, winsorised
 from upswing.core.errors import StorageError
 from upswing.core.seeding import Stream
@@ -18,6 +19,7 @@ from upswing.settings.run import RANDOM_OPPONENT
 from upswing.storage import run_folder
 from upswing.storage.metrics import MetricsTable
 from upswing.storage.policy_file import load_policy, read_origin
+from upswing.training import improve
 from upswing.training.engine import Engine
 
 # A difference in return matters if it is this fraction of the better return, or of the run's total gain if smaller.
@@ -42,11 +44,11 @@ class Delivery:
 
     policy: Policy | Team = field(repr=False)
     step: int
-    which: Literal["last", "earlier"] = "last"
+    which: Literal["last", "earlier", "controller"] = "last"
     reason: str = ""
 
     def __str__(self) -> str:
-        name = "the last policy" if self.which == "last" else f"an earlier policy, from step {self.step:,}"
+        name = name_of_delivered(self.which, self.step)
         return f"{name}: {self.reason}" if self.reason else name
 
 
@@ -89,7 +91,7 @@ class PolicySelector:
 
     def _load(self, file: Path, like: Policy | Team) -> Policy | Team:
         settings = self._engine.config.network
-        stored = load_policy(file, network=settings.network, memory=settings.memory)
+        stored = load_policy(file, controller=settings.improve, network=settings.network, memory=settings.memory)
         return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(stored))
 
     def keep_clone(self, policy: Policy | Team, mean_return: float) -> None:
@@ -145,7 +147,10 @@ class PolicySelector:
             if self.best is self.latest:
                 self._candidates[run_folder.BEST], self.latest, self._best_is_stale = best, None, True
         rival = self.challenger()
-        return self._compare(rival, policy, step) if rival and rival.step != step else Delivery(policy, step)
+        chosen = self._compare(rival, policy, step) if rival and rival.step != step else Delivery(policy, step)
+        return (
+            self._unless_worse_than_controller(chosen) if isinstance(policy, Policy) and policy.correction else chosen
+        )
 
     def challenger(self) -> Candidate | None:
         """The earlier policy, if the returns so far suggest that it is better than the latest."""
@@ -165,6 +170,20 @@ class PolicySelector:
         is_unranked = env.self_play and (env.opponent in (None, RANDOM_OPPONENT) or not self._engine.evaluates)
         plays_episodes = self._run.eval_every or self._run.score_episodes
         return self._run.deliver == "best" and bool(plays_episodes) and not is_unranked
+
+    def _unless_worse_than_controller(self, chosen: Delivery) -> Delivery:
+        """`chosen` or else the best evaluated policy, if it beats the controller that it corrects, or else that."""
+        assert isinstance(chosen.policy, Policy)
+        unchanged = improve.without_correction(chosen.policy)
+        trial = improve.ControllerTrial(
+            lambda one, count: self._engine.play(one, count, Stream.CHOOSE), unchanged, self._run
+        )
+        if not (problem := trial.objection(chosen.policy)):
+            return chosen
+        reason = f"{name_of_delivered(chosen.which, chosen.step)} {problem}"
+        if (best := self.best) and best.step != chosen.step and not trial.objection(best.policy):
+            return Delivery(best.policy, best.step, "earlier", reason)
+        return Delivery(unchanged, 0, "controller", reason)
 
     def _margin(self, rival: Candidate) -> float:
         returns = [*self._table.last_returns()[0], *self._table.columns["eval_return"], rival.mean_return]

@@ -1,24 +1,32 @@
-"""What a run does differently when it improves a controller: its defaults, and how gently it explores."""
+"""What a run does differently when it improves a controller: its defaults, its noise, and the test of its result."""
 
 import dataclasses
+from collections.abc import Callable
 
 import equinox as eqx
+import jax
 import numpy as np
 
+from upswing.analysis.paired import Difference
 from upswing.collect.evaluate import Evaluator
 from upswing.core.errors import SettingError
+from upswing.core.evaluation import Evaluation
 from upswing.core.seeding import Stream, stream_key
 from upswing.core.types import Table
 from upswing.learning.learner import LearnerState
 from upswing.networks.correction import MOST_NOISE
 from upswing.networks.policy import Policy
-from upswing.settings.run import NetworkSettings
+from upswing.networks.team import Team
+from upswing.settings.run import NetworkSettings, RunSettings
 from upswing.training.gentle_start import noisiest_affordable
 
 DEFAULTS: Table = {"backend": "gymnasium", "score_episodes": 100, "target_entropy": None}
 """For those of these settings that the run's algorithm has."""
 _NOISES = MOST_NOISE / 2.0 ** np.arange(7, -1, -1)
 _EPISODES = 20
+# A policy may replace the controller if it is ahead, and a loss of this share of the return can be ruled out.
+_TOLERATED_LOSS = 0.01
+_MOST_TRIAL_EPISODES = 500
 
 
 def refuse_misfits(network: NetworkSettings) -> None:
@@ -36,3 +44,34 @@ def with_gentle_noise(first: LearnerState, evaluator: Evaluator, seed: int) -> L
 
 def _with_noise(policy: Policy, noise: float) -> Policy:
     return eqx.tree_at(lambda own: own.correction.noise, policy, np.array(noise, np.float32))
+
+
+def without_correction(policy: Policy) -> Policy:
+    """The policy with an output of zero, which acts exactly as its controller does."""
+    return eqx.tree_at(lambda own: own.actor.output, policy, replace_fn=lambda x: jax.tree.map(np.zeros_like, x))
+
+
+class ControllerTrial:
+    """Plays policies against the controller, on the same episodes. `play` takes a policy and a number of them."""
+
+    def __init__(self, play: Callable[[Policy | Team, int], Evaluation], controller: Policy, run: RunSettings) -> None:
+        self._play, self._controller = play, controller
+        first = play(controller, least := max(2 * run.eval_episodes, 10))
+        # A rare failure shows only in many episodes, so each side gets a tenth of the run's steps.
+        self._episodes = max(least, min(int(run.steps / 10 / np.mean(first.lengths)), _MOST_TRIAL_EPISODES))
+        self._returns = {least: first.returns}
+
+    def objection(self, policy: Policy | Team) -> str | None:
+        """Why the policy should not replace the controller, or None if it should. A close call gets more episodes."""
+        for count in (self._episodes, 3 * self._episodes):
+            if count not in self._returns:
+                self._returns[count] = self._play(self._controller, count).returns
+            ours, theirs = self._play(policy, count).returns, self._returns[count]
+            gain = Difference.of(ours, theirs)
+            assert gain.ci_low is not None
+            if gain.mean <= 0:
+                break
+            if gain.ci_low > -_TOLERATED_LOSS * abs(np.mean(theirs)):
+                return None
+        scores = f"scored {np.mean(ours):.6g} against the controller's {np.mean(theirs):.6g} on {count} episodes"
+        return scores if gain.mean <= 0 else f"{scores}, which does not rule out that it is worse"

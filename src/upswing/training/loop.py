@@ -261,7 +261,7 @@ class Loop:
 
     def _find_gap(self, delivery: Delivery, evaluation: Evaluation) -> Gap | None:
         # Self-play trains against other opponents than the score's, and a cut episode has only part of its return.
-        if self.config.env_settings.self_play or evaluation.capped:
+        if self.config.env_settings.self_play or evaluation.capped or not delivery.step:
             return None
         metrics, episodes = self.table.arrays(), min(len(evaluation.returns), self.config.run.eval_episodes)
         so_far = {name: column[metrics["step"] <= delivery.step] for name, column in metrics.items()}
