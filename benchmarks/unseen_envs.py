@@ -1,4 +1,7 @@
-"""Simulators that had no part in choosing the defaults. Ship and Battery were written after those were fixed."""
+"""Simulators that had no part in choosing the defaults. Ship and Battery were written after those were fixed.
+
+Each controller's default gains were tuned by Nelder-Mead on 100 episodes.
+"""
 
 from typing import Any
 
@@ -31,7 +34,9 @@ class Reservoir(gymnasium.Env):
         return {"stored_m3": np.array([self.stored]), "inflow": np.array([40 * np.exp(self.wetness)])}
 
 
-def linear_release(observation: dict[str, np.ndarray], base: float, per_m3: float, passed_on: float) -> np.ndarray:
+def linear_release(
+    observation: dict[str, np.ndarray], base: float = 42.0, per_m3: float = 1.83e-6, passed_on: float = 0.471
+) -> np.ndarray:
     surplus, flood = observation["stored_m3"] - 6e7, observation["inflow"] - 40
     return np.clip(base + per_m3 * surplus + passed_on * flood, 0, 150)
 
@@ -59,7 +64,7 @@ class Servers(gymnasium.Env):
         return np.array([self.servers, self.backlog, self.load], np.float32)
 
 
-def track_load(observation: np.ndarray, spare: float, catch_up: float, slack: float) -> int:
+def track_load(observation: np.ndarray, spare: float = 0.495, catch_up: float = 0.549, slack: float = 0.622) -> int:
     """Move towards enough servers for the load and part of the backlog, unless already within `slack` of it."""
     servers, backlog, load = observation
     short = (load + catch_up * backlog) / 600 + spare - servers
@@ -90,7 +95,7 @@ class Ship(gymnasium.Env):
         return {"off_course_deg": np.float32(self.off_course)[...], "deg_per_s": np.float32(self.turning)[...]}
 
 
-def autopilot(observation: dict[str, np.ndarray], rudder: float, counter_rudder: float) -> np.ndarray:
+def autopilot(observation: dict[str, np.ndarray], rudder: float = 2.74, counter_rudder: float = 30.0) -> np.ndarray:
     return np.clip([-rudder * observation["off_course_deg"] - counter_rudder * observation["deg_per_s"]], -35, 35)
 
 
@@ -118,6 +123,6 @@ class Battery(gymnasium.Env):
         return np.array([self.hour % 24, self.stored, self.price], np.float32)
 
 
-def buy_low(observation: np.ndarray, charge_below: float, supply_above: float) -> int:
+def buy_low(observation: np.ndarray, charge_below: float = 134.0, supply_above: float = 204.0) -> int:
     price = observation[2]
     return 2 if price < charge_below else 0 if price > supply_above else 1

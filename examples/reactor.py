@@ -66,10 +66,13 @@ class Reactor(gymnasium.Env):
 
 
 class CascadePI:
-    """The outer loop turns the concentration's error into a wanted temperature, and the inner one follows that."""
+    """The outer loop turns the concentration's error into a wanted temperature, and the inner one follows that.
+
+    The gains were tuned for the least cost, by Nelder-Mead on 200 episodes.
+    """
 
     def __init__(
-        self, outer_p: float = 86.0, outer_i: float = 163.0, inner_p: float = 1.44, inner_i: float = 5.4
+        self, outer_p: float = 89.0, outer_i: float = 167.0, inner_p: float = 1.5, inner_i: float = 5.3
     ) -> None:
         self.outer_p, self.outer_i, self.inner_p, self.inner_i = outer_p, outer_i, inner_p, inner_i
 

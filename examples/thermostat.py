@@ -71,7 +71,7 @@ class Thermostat(gymnasium.Env):
         self.time, self.joules, self.occupied, self.indoor, self.weather = state
 
 
-def proportional(observation: dict[str, Any], gain: float, bias: float) -> np.ndarray:
-    """The controller to compare with: power in proportion to the temperature error, plus a constant."""
+def proportional(observation: dict[str, Any], gain: float = 1740.0, bias: float = 966.0) -> np.ndarray:
+    """A tuned controller: power in proportion to the temperature error, plus a constant."""
     error = TARGET_KELVIN[observation["occupied"]] - observation["indoor_kelvin"]
     return np.clip(bias + gain * error, -1000, 4000)
