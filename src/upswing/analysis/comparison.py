@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from upswing.analysis.formatting import number, percent, shortened
-from upswing.analysis.paired import Difference, signed, verdict
+from upswing.analysis.paired import Difference, as_subject, signed, verdict
 from upswing.analysis.sweep import Sweep
 from upswing.core.evaluation import Evaluation
 from upswing.core.types import Table
@@ -76,10 +76,10 @@ class Comparison(Evaluation):
     @property
     def caveats(self) -> list[str]:
         """What a reader must know before trusting the difference in return."""
-        found, count = [], len(self.returns)
+        found, count, subject = [], len(self.returns), as_subject(self.name)
         if (rival := self.against) and self.terminated != rival.terminated:
             ours, theirs = (round(one.terminated * count) for one in self.players)
-            found.append(f"{self.name} terminated in {ours} of {count} episodes, and {rival.name} in {theirs}.")
+            found.append(f"{subject} terminated in {ours} of {count} episodes, and {rival.name} in {theirs}.")
             more = self if ours > theirs else rival
             if more.mean_return < 0:
                 found[-1] += " Returns are negative, so an episode can gain by ending early."

@@ -12,7 +12,7 @@ import numpy as np
 from upswing.analysis import comparison_plots, plots
 from upswing.analysis.comparison import Comparison
 from upswing.analysis.formatting import number, percent, render
-from upswing.analysis.paired import percent_base, signed, verdict_parts
+from upswing.analysis.paired import as_subject, percent_base, signed, verdict_parts
 from upswing.analysis.sweep import Point, Sweep
 from upswing.core.errors import nearest
 from upswing.core.traces import Trace, Traces
@@ -34,7 +34,7 @@ class Cell(NamedTuple):
 
 def comparison_page(result: Comparison, traces: Sequence[Traces], plot: Sequence[str], arguments: Table) -> bytes:
     """`traces` has each player's steps, if they were kept. `plot` names the columns to draw, if not the usual ones."""
-    values: Table = {}
+    values: Table = {"subject": as_subject(result.name)}
     if rival := result.against:
         values["claim"], values["evidence"] = verdict_parts(result.name, rival.name, result.returns, rival.returns)
         lead = np.subtract(result.returns, rival.returns)

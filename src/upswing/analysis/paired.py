@@ -63,7 +63,12 @@ def verdict_parts(name: str, rival: str, returns: Sequence[float], rival_returns
         return f"There is no clear difference between {name} and {rival}", evidence
     # Nobody says "4,000% better".
     amount = f"{percent(abs(difference.mean) / base)} " if base and abs(difference.mean) < 9.9 * base else ""
-    return f"{name} is {amount}{'better' if difference.sign > 0 else 'worse'} than {rival}", evidence
+    return f"{as_subject(name)} is {amount}{'better' if difference.sign > 0 else 'worse'} than {rival}", evidence
+
+
+def as_subject(name: str) -> str:
+    """A name at the start of a sentence. The user's own names keep their case."""
+    return name.capitalize() if name in ("the policy", "the controller") else name
 
 
 def signed(value: float) -> str:

@@ -86,7 +86,7 @@ def evaluate(
 
 def _name_of(given: PlayerLike, player: Playable, otherwise: str) -> str:
     if isinstance(player, Controller):
-        return player.name
+        return "the controller" if player.name == "<lambda>" else player.name
     if isinstance(given, str | os.PathLike):
         path = Path(given).expanduser().resolve()
         return path.name if path.is_dir() else f"{path.parent.name}/{path.name}"
