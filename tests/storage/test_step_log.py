@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+import upswing
 from upswing.core.errors import StorageError
 from upswing.core.spaces import MASK, Layout
-from upswing.storage.step_log import is_log, read_log
+from upswing.storage.step_log import is_log, locate_log, read_log
 
 SPACE = spaces.Dict(level=spaces.Box(0, 10), flow=spaces.Box(-np.inf, np.inf))
 SEEN, DONE = Layout.of(SPACE, "observation"), Layout.of(spaces.Box(-1, 1), "action")
@@ -136,6 +137,14 @@ def test_the_example_of_the_docs(read):
     assert all(words in " ".join(log.notes) for words in ("line 4", "once, at line 6", "'Operator'"))
 
 
+def test_a_record_is_a_log(tmp_path):
+    scored = upswing.evaluate("random", "Taxi-v4", 3, max_episode_steps=4, record=tmp_path / "log.csv")
+    seen, done = Layout.of(spaces.Discrete(500), "observation"), Layout.of(spaces.Discrete(6), "action")
+    log = read_log(tmp_path / "log.csv", seen, done, True)
+    assert log.reward.reshape(3, 4).sum(axis=1).tolist() == scored.returns and log.starts.tolist() == [1, 0, 0, 0] * 3
+    assert log.observation[MASK].shape == (12, 6) and not log.notes
+
+
 def test_a_masked_action_is_left_out(read):
     seen, done = Layout.of(spaces.Discrete(3), "observation"), Layout.of(spaces.Discrete(2, start=5), "action")
     text = "observation,action,action_mask[0],action_mask[1]\n0,5,1,0\n1,6,1,0\n2,6,0,1\n2,5.5,1,1\n"
@@ -206,6 +215,7 @@ def test_a_data_set_that_minari_wrote(tmp_path, monkeypatch):
         assert log.observation["level"][:, 0].tolist() == [1, 2, 4, 5, 6] == (8 * log.action["action"][:, 0]).tolist()
         assert log.reward.tolist() == [2, 3, 5, 6, 7]
         assert log.starts.tolist() == [1, 0, 1, 0, 0] and log.terminated.tolist() == [0, 1, 0, 0, 0]
+    assert locate_log("tank/pid-v0") == str(tmp_path / "tank/pid-v0")
     with pytest.raises(StorageError, match="minari download tank/other-v0"):
         read_log("tank/other-v0", SEEN, DONE, False)
     with pytest.raises(StorageError, match="data set's action is"):

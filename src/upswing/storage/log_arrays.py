@@ -64,11 +64,16 @@ def read_npz(path: Path, observation: Layout, action: Layout, masked: bool) -> R
     )
 
 
+def minari_root() -> Path:
+    """Where Minari keeps data sets. Its own function for this would create the folder."""
+    return Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
+
+
 def minari_folder(name: str | os.PathLike[str]) -> Path:
     """The folder that holds a data set's metadata.json, from the data set's own folder or its id."""
     path = Path(name).expanduser()
     if not path.is_dir():
-        path = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser() / name
+        path = minari_root() / name
     if not path.is_dir():
         raise StorageError(f"There is no Minari data set in {path}. To fetch it, run: minari download {name}")
     for folder in (path / "data", path):

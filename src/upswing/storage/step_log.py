@@ -15,7 +15,7 @@ from upswing.core import references
 from upswing.core.errors import StorageError
 from upswing.core.leaves import Leaf
 from upswing.core.spaces import MASK, Arrays, Layout
-from upswing.storage.log_arrays import minari_folder, read_minari, read_npz
+from upswing.storage.log_arrays import minari_folder, minari_root, read_minari, read_npz
 from upswing.storage.log_columns import RawLog, element_columns, listed
 
 _TEXT = (".csv", ".tsv", ".txt")
@@ -66,6 +66,12 @@ def is_log(source: object) -> bool:
     if source == "random" or references.is_reference(source) or references.is_placeholder(source):
         return False
     return bool(_MINARI_ID.fullmatch(source)) or os.path.isdir(os.path.expanduser(source))  # noqa: PTH111, PTH112
+
+
+def locate_log(name: str) -> str:
+    """The absolute path that a log's path or id stands for, so that it can be sent to a cluster, or else `name`."""
+    places = [Path(name).expanduser(), *([minari_root() / name] if _MINARI_ID.fullmatch(name) else [])]
+    return next((str(path.resolve()) for path in places if path.exists()), name)
 
 
 def log_files(source: object) -> list[Path]:

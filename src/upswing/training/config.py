@@ -14,7 +14,7 @@ from upswing.settings.fields import Code, Group, parse_group, settings_of
 from upswing.settings.presets import preset_for
 from upswing.settings.run import ENV_SETTINGS, INITIAL_STD, RANDOM_OPPONENT, EnvSettings, NetworkSettings, RunSettings
 from upswing.storage.config_file import read_config, storable
-from upswing.storage.step_log import is_log
+from upswing.storage.step_log import is_log, locate_log
 from upswing.training import improve
 from upswing.training.registration import Registration
 
@@ -159,8 +159,8 @@ def _with_source_checked(run: RunSettings, improves: bool) -> RunSettings:
     if improves or run.warm_start:
         other = "improve" if improves else "warm_start"
         raise SettingError(f"imitate and {other} each say where the policy starts. Give one of the two.")
-    if isinstance(run.imitate, str) and is_log(run.imitate) and (path := Path(run.imitate).expanduser()).exists():
-        return dataclasses.replace(run, imitate=str(path.resolve()))
+    if isinstance(run.imitate, str) and is_log(run.imitate):
+        return dataclasses.replace(run, imitate=locate_log(run.imitate))
     return run
 
 
