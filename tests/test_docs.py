@@ -21,6 +21,7 @@ SETTINGS_PAGE, MARK = ROOT / "docs" / "settings.md", "<!-- generated -->\n"
 # Each example of extending.md compiles an update of its own, so the parts that it does not show are kept small.
 SMALLEST = {"num_envs": 2, "rollout_steps": 32, "epochs": 1, "minibatch_size": 64, "hidden_sizes": (8,)}
 SMALLEST |= {"eval_every": 0, "score_episodes": 0, "report": False, "tensorboard": False, "compilation_cache": False}
+SMALLEST |= {"focus": False, "scale_rewards": False, "normalise_observations": False, "penalty_rule": "fixed"}
 
 
 def blocks(page):
