@@ -27,7 +27,9 @@ PLANTS = {
     "Servers": ("benchmarks/unseen_envs.py", "track_load"),
     "Ship": ("benchmarks/unseen_envs.py", "autopilot"),
     "Battery": ("benchmarks/unseen_envs.py", "buy_low"),
+    "motor": ("examples/motor.py", "CurrentPI"),
 }
+"""The motor needs gym-electric-motor."""
 
 
 def dearest_tenth(folder: Path) -> float:
@@ -45,16 +47,16 @@ def measure(env: str, controller: str, seed: int, folder: Path, **settings: obje
         settings = {"steps": STEPS, "report": False, "score_episodes": 0} | settings
         run = upswing.train(env, improve=controller, seed=seed, out=folder, progress=False, **settings)
         # Each seed has fresh episodes of its own, so that the interval over seeds includes their luck.
-        ours, theirs = (
-            upswing.evaluate(one, env, EPISODES, seed=SCORING_SEED + seed) for one in (run.policy, controller)
-        )
-        cost = -theirs.mean_return
+        ours = upswing.evaluate(run.policy, env, EPISODES, seed=SCORING_SEED + seed, against=controller)
+        cost = -ours.against.mean_return
         measured = {
             "controller": cost,
             "saved": 100 * (cost + ours.mean_return) / cost,
             "delivered": run.delivery.which,
         }
-        result.write_text(json.dumps(measured | {"training": dearest_tenth(folder) / cost}))
+        result.write_text(
+            json.dumps(measured | {"training": dearest_tenth(folder) / cost, "info": [ours.info, ours.against.info]})
+        )
     return json.loads(result.read_text())
 
 

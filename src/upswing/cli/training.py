@@ -107,6 +107,8 @@ def print_run(run: "Run") -> None:
     parts = ", ".join(f"{part} {seconds:.1f}" for part, seconds in run.seconds.items() if part != "total")
     if run.evaluation:
         print(f"score   {run.evaluation}")
+    if verdict := getattr(run.evaluation, "verdict", None):
+        print(f"verdict {verdict}")
     if run.gap:
         print(f"gap     {run.gap.message}")
     print(f"policy  {run.delivery}")
@@ -153,4 +155,5 @@ def _describe_seed(result: "SeedResult") -> str:
         remarks.append(name_of_delivered(summary["delivered"]["policy"], summary["delivered"]["step"]))
     text = "done" if result.score is None else f"{result.score:.6g}"
     text += f" ({', '.join(remarks)})" if remarks else ""
-    return text + (f"\n        {summary['gap']['message']}" if summary["gap"] else "")
+    sentences = summary.get("verdict"), summary["gap"] and summary["gap"]["message"]
+    return "\n        ".join([text, *filter(None, sentences)])

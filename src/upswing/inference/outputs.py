@@ -81,16 +81,16 @@ class Outputs:
             write_atomically(self.report, comparison_page(result, traces, self.plot, arguments))
 
 
-def write_comparison(
-    path: Path, evaluator: Evaluator, players: dict[str, Playable], episodes: int, key: np.ndarray, env_name: str
+def compare(
+    evaluator: Evaluator, players: dict[str, Playable], episodes: int, key: np.ndarray, env_name: str, page: Path | None
 ) -> Comparison:
-    """Have a policy and then its rival, given by name, play the same episodes, and write their comparison page."""
-    outputs = Outputs(None, path, ())
+    """Have a policy and then its rival, given by name, play the same episodes, and write any comparison `page`."""
+    outputs = Outputs(None, page, ())
     with contextlib.ExitStack() as resources:
         traces = [resources.enter_context(contextlib.closing(own)) for own in outputs.new_traces(len(players))]
         results = {}
-        for (name, player), own in zip(players.items(), traces, strict=True):
-            results[name] = evaluator.evaluate(player, episodes, key, traces=own)
+        for index, (name, player) in enumerate(players.items()):
+            results[name] = evaluator.evaluate(player, episodes, key, traces=traces[index] if page else None)
         result = Comparison.of_players(results, env_name, evaluator.repeats(player, results[name], key))
         outputs.write_report(result, traces, {})
     return result

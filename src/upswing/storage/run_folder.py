@@ -28,12 +28,13 @@ NEXT_CONFIG = "next-config.toml"
 SUMMARY = "summary.json"
 CURVE = "curve.png"
 REPORT = "report.html"
+COMPARISON = "comparison.html"
 ANIMATION = "policy.gif"
 EVENTS = "events.out.tfevents.upswing"
 """Each `train` or `resume` adds its start time to this name."""
 SNAPSHOTS = tuple(f"snapshot-{tenth}.safetensors" for tenth in range(10))
 POLICIES = (POLICY, LAST, BEST, PEAK, CLONE, *SNAPSHOTS)
-RESULTS = (SUMMARY, CURVE, REPORT)
+RESULTS = (SUMMARY, CURVE, REPORT, COMPARISON)
 # A policy with no checkpoint is refused on resuming, so clearing takes the policy first.
 FILES = (*RESULTS, *POLICIES, CHECKPOINT, ANIMATION, EVENTS, CODE, METRICS, NEXT_CONFIG, CONFIG)
 

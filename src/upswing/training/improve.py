@@ -22,7 +22,8 @@ from upswing.training.gentle_start import noisiest_affordable
 
 DEFAULTS: Table = {"backend": "gymnasium", "score_episodes": 100, "target_entropy": None}
 """For those of these settings that the run's algorithm has."""
-_NOISES = MOST_NOISE / 2.0 ** np.arange(7, -1, -1)
+# The finer ladder is tried only where the usual one's second step already costs too much.
+_NOISE_LADDERS = MOST_NOISE / 2.0 ** np.arange(7, -1, -1), MOST_NOISE / 2.0 ** np.arange(15, 6, -1)
 _EPISODES = 20
 # A policy may replace the controller if it is ahead, and a loss of this share of the return can be ruled out.
 _TOLERATED_LOSS = 0.01
@@ -37,8 +38,11 @@ def refuse_misfits(network: NetworkSettings) -> None:
 def with_gentle_noise(first: LearnerState, evaluator: Evaluator, seed: int) -> LearnerState:
     """The untrained state with the most noise that costs little, found by doubling it from next to none."""
     policy, key = first.agent.policy, stream_key(seed, Stream.START)
-    policies = [_with_noise(policy, noise) for noise in _NOISES]
-    gentle = noisiest_affordable(policies, lambda one, sample: evaluator.evaluate(one, _EPISODES, key, sample))
+    for ladder in _NOISE_LADDERS:
+        policies = [_with_noise(policy, noise) for noise in ladder]
+        gentle = noisiest_affordable(policies, lambda one, sample: evaluator.evaluate(one, _EPISODES, key, sample))
+        if gentle is not policies[0]:
+            break
     return first._replace(agent=dataclasses.replace(first.agent, policy=gentle))
 
 

@@ -13,7 +13,12 @@ from upswing.analysis.returns import believable_size
 from upswing.core import references
 from upswing.core.errors import StorageError, UpswingError
 from upswing.core.evaluation import Evaluation
-from upswing.core.seeding import Stream
+from upswing.core.seeding import Stream, stream_key
+from upswing.inference.outputs import compare
+from upswing.inference.policy_env import controller_of
+from upswing.inference.trial import Players
+from upswing.networks.policy import Policy
+from upswing.networks.team import Team
 from upswing.storage import run_folder
 from upswing.storage.checkpoint import Checkpoint
 from upswing.storage.metrics import MetricsTable, read_metrics
@@ -150,8 +155,7 @@ class Loop:
         if self.recorder:
             self._save(self.recorder)
         delivery = self.selector.unless_worse_than_clone(self.selector.choose(last.policy, last.step))
-        episodes = self.config.run.score_episodes
-        evaluation = self.engine.play(delivery.policy, episodes, Stream.SCORE) if episodes else None
+        evaluation = self._score(delivery.policy) if self.config.run.score_episodes else None
         gap = self._find_gap(delivery, evaluation) if evaluation else None
         with uninterrupted():
             takes_over = self._take_over()
@@ -226,6 +230,16 @@ class Loop:
             elif self.engine.evaluates and (rival := self.selector.challenger()):
                 note += f" {run_folder.BEST}, from step {rival.step:,}, evaluated better than the latest policy."
         return note
+
+    def _score(self, policy: Policy | Team) -> Evaluation:
+        """Play the score's episodes. The controller of an improved policy plays them too."""
+        run, engine = self.config.run, self.engine
+        if not (controller := controller_of(policy)):
+            return engine.play(policy, run.score_episodes, Stream.SCORE)
+        page = self.recorder.folder / run_folder.COMPARISON if self.recorder and run.report else None
+        players: Players = {"the policy": policy, controller.name: controller}
+        key = stream_key(run.seed, Stream.SCORE)
+        return compare(engine.evaluator, players, run.score_episodes, key, engine.env.name, page)
 
     def _last(self) -> Delivery:
         return Delivery(self.engine.policy(self.state), self.state.step)

@@ -4,6 +4,7 @@ import dataclasses
 import importlib.metadata
 from pathlib import Path
 
+from upswing.analysis.comparison import Comparison
 from upswing.analysis.gap import Gap
 from upswing.core.evaluation import Evaluation
 from upswing.core.types import Table
@@ -106,7 +107,9 @@ class Recorder:
 
 
 def _score(evaluation: Evaluation) -> Table:
+    compared = evaluation.to_json() if isinstance(evaluation, Comparison) else {}
     return {
+        **{name: compared[name] for name in ("against", "difference", "verdict") if name in compared},
         "score": evaluation.mean_return,
         "returns": evaluation.returns,
         "lengths": evaluation.lengths,

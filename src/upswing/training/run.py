@@ -42,7 +42,7 @@ class Run:
     outcome: str
     """finished, target-reached, time-budget or stopped."""
     evaluation: Evaluation | None
-    """The delivered policy's deterministic episodes."""
+    """The delivered policy's deterministic episodes. With `improve`, it is a `Comparison` with the controller."""
     delivery: Delivery
     """Which policy was delivered, and why."""
     gap: Gap | None
