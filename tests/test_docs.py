@@ -62,7 +62,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     """Each run is cut to one rollout, and each study to one seed. How well they learn is for the benchmarks."""
     build, cut = config.build, {"steps": 1} | (SMALLEST if page.stem == "extending" else {})
     monkeypatch.setattr(config, "build", lambda group, values: build(group, values | cut))
-    monkeypatch.setattr(imitate, "EFFORT", imitate.Effort(1, 1, 2, 1, (0.1,)))
+    monkeypatch.setattr(imitate, "EFFORT", imitate.Effort(0, 1, 2, 2, (0.1,)))
     monkeypatch.setattr(definition, "_seeds", lambda *given: [0])
     monkeypatch.setattr(upswing, "tune", functools.partial(small_tune, upswing.tune))
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

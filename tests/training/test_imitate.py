@@ -41,7 +41,7 @@ KEY = np.array([0, 1], np.uint32)
 
 @pytest.fixture(autouse=True)
 def little_effort(monkeypatch):
-    monkeypatch.setattr(imitate, "EFFORT", imitate.Effort(2, 200, 300, 10, (0.02, 0.6)))
+    monkeypatch.setattr(imitate, "EFFORT", imitate.Effort(1, 100, 400, 10, (0.02, 0.6)))
 
 
 def untrained(action, algorithm=None, mask=None, **network):

@@ -8,7 +8,7 @@ from upswing.core.types import Table
 from upswing.learning.demonstrations import Demonstrations
 
 _POOR_FIT, _PROBES, _SHOWN = 0.9, 50, 6
-_REMEDY = "Give the policy memory (memory = gru) or stacked frames (frame_stack = 4)"
+_REMEDY = "Give the policy stacked frames (frame_stack = 4) or memory (memory = gru)"
 
 
 def measure_fit(layout: Layout, predicted: Arrays, wanted: Arrays) -> Table:
@@ -42,7 +42,8 @@ def describe(report: Table) -> str:
     if left_out := sum(report["left_out"].values()):
         line += f", leaving out {left_out:,} rows"
     line += f". On {report['held_out_rows']:,} held-out steps: {_phrase(report['fit'])}."
-    if "fit_on_clone_episodes" in report:
+    # A controller with state winds up while another acts, so what it says there is no measure of the clone.
+    if report["has_state"] is False:
         line += f" Where the clone acts: {_phrase(report['fit_on_clone_episodes'])}."
     line += f" The clone's return is {report['clone_return']:.6g}"
     if report["source_return"] is None:
@@ -52,16 +53,16 @@ def describe(report: Table) -> str:
 
 def find_problems(report: Table, sees_past: bool) -> list[str]:
     """Warnings of what keeps the clone from its source."""
-    name, fits = report["source"], [report["fit"], report.get("fit_on_clone_episodes", {})]
+    name = report["source"]
     if report["has_state"] and not sees_past:
         return [
             f"The controller {name} has state, such as an integral, which the policy cannot see: its action for one "
             f"observation depends on the steps before. {_REMEDY}, or keep the controller in the loop with improve."
         ]
-    poor = [column for fit in fits for column, scores in fit.items() if _score(scores) < _POOR_FIT]
+    poor = [column for column, scores in report["fit"].items() if _score(scores) < _POOR_FIT]
     if not poor:
         return []
-    problem = f"The clone fits {name} poorly in {', '.join(list(dict.fromkeys(poor))[:_SHOWN])}."
+    problem = f"The clone fits {name} poorly in {', '.join(poor[:_SHOWN])}."
     if report["kind"] == "log" and not sees_past:
         return [f"{problem} Whatever acted may have had state, or readings that the log lacks. {_REMEDY}."]
     return [f"{problem} Its actions may be partly random, or need larger hidden_sizes or a longer memory_span."]

@@ -36,9 +36,10 @@ from upswing.training.logged_replay import with_replay_filled
 class Effort(NamedTuple):
     """How much work goes into a clone. It does not depend on the run's length."""
 
-    rounds: int = 4
-    """Of playing and fitting. The controller acts in the first, and the clone in the others."""
+    relabellings: int = 2
+    """Rounds in which the clone acts, after the first, in which the controller does."""
     round_steps: int = 4000
+    """The first round has twice as many."""
     gradient_steps: int = 6000
     episodes: int = 20
     """For each return that is measured."""
@@ -114,24 +115,28 @@ class Imitator:
         return Imitation(state._replace(agent=dataclasses.replace(state.agent, policy=policy)), report, warnings)
 
     def _clone_controller(self, controller: Controller, policy: Policy) -> tuple[Cloner, Table]:
-        """DAgger (Ross et al. 2011): the controller labels the states that the clone visits."""
+        """DAgger (Ross et al. 2011): the controller labels the states that the clone visits. The best round wins."""
         limits = self.config.algorithm.num_envs, self.config.run.eval_max_steps
         with contextlib.closing(Demonstrator(self.placement(), controller, self.clock, *limits)) as teacher:
-            data, _ = teacher.play(None, self._key(3), 1, EFFORT.round_steps)
-            cloner = self._cloner(policy, data)
-            for index in range(1, EFFORT.rounds):
-                cloner.fit(data, EFFORT.gradient_steps // (2 * EFFORT.rounds - 2))
-                driver = _with_noise(cloner, _RELABELLING_NOISE, cloner.noise_unit)
-                more, _ = teacher.play(driver, self._key(3 + index), 1, EFFORT.round_steps, sample=True)
-                data = Demonstrations.joined([data, more])
-            cloner.fit(data, EFFORT.gradient_steps // 2)
+            data, _ = teacher.play(None, self._key(3), 1, 2 * EFFORT.round_steps)
+            cloner, clones = self._cloner(policy, data), list[tuple[float, int, Policy]]()
+            for index in range(EFFORT.relabellings + 1):
+                if index:
+                    driver = _with_noise(cloner, _RELABELLING_NOISE, cloner.noise_unit)
+                    more, _ = teacher.play(driver, self._key(4 + index), 1, EFFORT.round_steps, sample=True)
+                    data = Demonstrations.joined([data, more])
+                cloner.fit(data, EFFORT.gradient_steps // (2 * EFFORT.relabellings if index else 2))
+                _, returns = teacher.play(cloner.policy, self._key(4), EFFORT.episodes // 2)
+                clones.append((float(np.mean(returns)), len(data), cloner.policy))
+            # A controller's integral winds up while another acts, and its labels can then make the clone worse.
+            _, rows, cloner.policy = max(clones, key=lambda clone: clone[:2])
             held_out, returns = teacher.play(None, self._key(2), EFFORT.episodes)
             visited, own_returns = teacher.play(cloner.policy, self._key(2), EFFORT.episodes)
         copies = ControllerCopies(controller, policy.observation_layout, policy.action_layout, 2)
         return cloner, {
             "source": controller.name,
             "kind": "controller",
-            **_fit_report(cloner, data, held_out),
+            **_fit_report(cloner, rows, held_out),
             "fit_on_clone_episodes": _fit(cloner, visited),
             "has_state": clone_report.has_state(copies, held_out),
             "clone_return": float(np.mean(own_returns)),
@@ -151,7 +156,7 @@ class Imitator:
         return cloner, {
             "source": Path(references.name_of(self.config.run.imitate)).name,
             "kind": "log",
-            **_fit_report(cloner, data, whole.take(np.flatnonzero(is_held_out))),
+            **_fit_report(cloner, len(data), whole.take(np.flatnonzero(is_held_out))),
             "has_state": None,
             "source_return": None if rewards is None else float(rewards.sum(dtype=float) / log.starts.sum()),
             "left_out": dict(log.left_out),
@@ -178,8 +183,8 @@ def _fit(cloner: Cloner, data: Demonstrations) -> Table:
     return clone_report.measure_fit(cloner.policy.action_layout, cloner.predict(data)[0], data.action)
 
 
-def _fit_report(cloner: Cloner, data: Demonstrations, held_out: Demonstrations) -> Table:
-    return {"rows": len(data), "held_out_rows": len(held_out), "fit": _fit(cloner, held_out)}
+def _fit_report(cloner: Cloner, rows: int, held_out: Demonstrations) -> Table:
+    return {"rows": rows, "held_out_rows": len(held_out), "fit": _fit(cloner, held_out)}
 
 
 def _with_noise(cloner: Cloner, noise: float, unit: np.ndarray | float) -> Policy:
