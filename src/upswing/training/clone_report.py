@@ -38,10 +38,8 @@ def has_state(copies: ControllerCopies, data: Demonstrations) -> bool:
 
 def describe(report: Table) -> str:
     """One line for the terminal."""
-    line = f"Cloned {report['source']} from {report['rows']:,} steps"
-    if left_out := sum(report["left_out"].values()):
-        line += f", leaving out {left_out:,} rows"
-    line += f". On {report['held_out_rows']:,} held-out steps: {_phrase(report['fit'])}."
+    line = f"Cloned {report['source']} from {report['rows']:,} steps."
+    line += f" On {report['held_out_rows']:,} held-out steps: {_phrase(report['fit'])}."
     # A controller with state winds up while another acts, so what it says there is no measure of the clone.
     if report["has_state"] is False:
         line += f" Where the clone acts: {_phrase(report['fit_on_clone_episodes'])}."
