@@ -1,6 +1,6 @@
 """Current control of a DC motor from gym-electric-motor (`pip install gym-electric-motor`), and a PI controller."""
 
-import gym_electric_motor
+import gym_electric_motor  # noqa: F401 (registers its envs)
 import gymnasium
 import numpy as np
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from upswing.analysis.paired import Difference
 from upswing.collect.evaluate import Evaluator
+from upswing.core import references
+from upswing.core.controllers import Controller
 from upswing.core.errors import SettingError
 from upswing.core.evaluation import Evaluation
 from upswing.core.seeding import Stream, stream_key
@@ -31,6 +33,14 @@ _MOST_TRIAL_EPISODES = 500
 
 
 def refuse_misfits(network: NetworkSettings) -> None:
+    if (controller := Controller(network.improve)).is_random:
+        raise SettingError("random cannot be corrected. Give improve a controller of your own, or leave it out.")
+    if isinstance(network.improve, str) and not references.is_reference(network.improve):
+        raise SettingError(
+            f"improve takes a controller as file.py:Name, and not '{network.improve}'. "
+            "To start from a log use imitate, and from a run use warm_start."
+        )
+    controller.load()
     if network.distribution != "gaussian" or not network.rescale_actions:
         raise SettingError("improve adds a Gaussian correction, so leave distribution and rescale_actions as they are.")
 
