@@ -35,7 +35,9 @@ class HostCollector:
 
     def start(self, key: np.ndarray) -> CollectorState:
         with locating_faults(self._name, AT_THE_START):
-            observations = self._pool.reset(self._groups.seeds(key, self._pool.num_envs))
+            seeds = self._groups.seeds(key, self._pool.num_envs)
+            # A small correction's effect shows only against a twin that meets the same disturbances.
+            observations = self._pool.reset([seeds[i & ~1] for i in range(len(seeds))] if self._controller else seeds)
             if self._controller:
                 observations = {ALL: self._controller.advise_first(observations[ALL])}
             views = {name: history.begin(observations[name]) for name, history in self._histories.items()}

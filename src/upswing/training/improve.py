@@ -22,14 +22,21 @@ from upswing.networks.team import Team
 from upswing.settings.run import NetworkSettings, RunSettings
 from upswing.training.gentle_start import noisiest_affordable
 
-DEFAULTS: Table = {"backend": "gymnasium", "score_episodes": 100, "target_entropy": None}
+DEFAULTS: Table = {
+    "backend": "gymnasium",
+    "score_episodes": 100,
+    "target_entropy": None,
+    # A small correction's advantage is lost in the errors of a Q critic, or of one that moves with the actor.
+    "critic": "v",
+    "shared_trunk": False,
+    "live_advantage": False,
+}
 """For those of these settings that the run's algorithm has."""
 # The finer ladder is tried only where the usual one's second step already costs too much.
 _NOISE_LADDERS = MOST_NOISE / 2.0 ** np.arange(7, -1, -1), MOST_NOISE / 2.0 ** np.arange(15, 6, -1)
 _EPISODES = 20
 # A policy may replace the controller if it is ahead, and a loss of this share of the return can be ruled out.
 _TOLERATED_LOSS = 0.01
-_MOST_TRIAL_EPISODES = 500
 
 
 def refuse_misfits(network: NetworkSettings) -> None:
@@ -47,9 +54,12 @@ def refuse_misfits(network: NetworkSettings) -> None:
 
 def with_gentle_noise(first: LearnerState, evaluator: Evaluator, seed: int) -> LearnerState:
     """The untrained state with the most noise that costs little, found by doubling it from next to none."""
-    policy, key = first.agent.policy, stream_key(seed, Stream.START)
+    policy, key = without_correction(first.agent.policy), stream_key(seed, Stream.START)
+    assert policy.correction
+    # Noise that is mostly cut off at the largest correction would drive the mean to that limit.
+    room = min(1, 2 * policy.correction.limit)
     for ladder in _NOISE_LADDERS:
-        policies = [_with_noise(policy, noise) for noise in ladder]
+        policies = [_with_noise(policy, room * noise) for noise in ladder]
         gentle = noisiest_affordable(policies, lambda one, sample: evaluator.evaluate(one, _EPISODES, key, sample))
         if gentle is not policies[0]:
             break
@@ -70,10 +80,9 @@ class ControllerTrial:
 
     def __init__(self, play: Callable[[Policy | Team, int], Evaluation], controller: Policy, run: RunSettings) -> None:
         self._play, self._controller = play, controller
-        first = play(controller, least := max(2 * run.eval_episodes, 10))
-        # A rare failure shows only in many episodes, so each side gets a tenth of the run's steps.
-        self._episodes = max(least, min(int(run.steps / 10 / np.mean(first.lengths)), _MOST_TRIAL_EPISODES))
-        self._returns = {least: first.returns}
+        # A rare failure shows only in many episodes.
+        self._episodes = 20 * run.eval_episodes
+        self._returns: dict[int, list[float]] = {}
 
     def objection(self, policy: Policy | Team) -> str | None:
         """Why the policy should not replace the controller, or None if it should. A close call gets more episodes."""

@@ -39,6 +39,8 @@ class Batch(NamedTuple):
     """
     extra: PyTree = None
     """An algorithm's own arrays, with one row per sample. They are shuffled along with the rest."""
+    luck: Float[Array, " n"] | None = None
+    """In a run that improves a controller, the part of G − V(s) that the env's randomness explains. See `_luck`."""
 
     def mean(self, values: Float[Array, " n"]) -> Scalar:
         """The mean over the samples, leaving out padding."""
@@ -89,6 +91,8 @@ def make_batch(algorithm: AlgorithmSettings, agent: Agent, rollout: Rollout, key
     probes, weight = agent.probes(old, key), row_weights(agent, rollout)
     value = agent.state_value(inputs, probes)
     batch = Batch(inputs, action, old, old.log_prob(action), target, value, probes, weight, advantage=target - value)
+    if agent.policy.correction and rollout.distribution is not None:
+        batch = batch._replace(luck=_luck(agent, rollout, batch))
     return batch._replace(advantage=compute_advantage(algorithm, batch, target, value))
 
 
@@ -125,6 +129,22 @@ def _returns(
     )
 
 
+def _luck(agent: Agent, rollout: Rollout, batch: Batch) -> Float[Array, " n"]:
+    """A control variate: the advantage of each sample's twin, times its regression coefficient.
+
+    Lanes 2i and 2i + 1 are twins, whose envs have one seed. They meet the same disturbances with independent
+    exploration noise, so a twin's advantage says nothing of a sample's own action, and subtracting it adds no bias.
+    Where twins have drifted apart, the coefficient is near 0.
+    """
+    steps, lanes = rollout.reward.shape
+    twin_lane = jnp.minimum(jnp.arange(lanes) ^ 1, lanes - 1)
+    offset = jnp.broadcast_to(twin_lane - jnp.arange(lanes), (steps, lanes))
+    offset = to_rows(agent, offset) * batch.sequence_length
+    twin, own = jnp.arange(len(offset)) + offset, batch.advantage - batch.mean(batch.advantage)
+    theirs = jnp.where((offset != 0) & (batch.weight[twin] > 0), own[twin], 0)
+    return theirs * jnp.clip(batch.mean(own * theirs) / jnp.maximum(batch.mean(jnp.square(theirs)), 1e-30), 0, 1)
+
+
 def _sequences(agent: Agent, rollout: Rollout) -> Sequences | None:
     if not agent.policy.actor.memory:
         return None
@@ -143,6 +163,8 @@ class Samples(Protocol):
     def old(self) -> Joint: ...
     @property
     def weight(self) -> Array: ...
+    @property
+    def luck(self) -> Array | None: ...
     def mean(self, values: Array) -> Scalar: ...
     def standardise(self, values: Array) -> Array: ...
     def ratio(self, new: Joint) -> Array: ...
@@ -154,5 +176,5 @@ def compute_advantage(algorithm: AlgorithmSettings, samples: Samples, action_val
     `action_value` estimates Q(s, a), by a return or by a critic, and `baseline` estimates V(s). Every algorithm forms
     its advantage here, so whatever changes it reaches them all.
     """
-    advantage = action_value - baseline
+    advantage = action_value - baseline if samples.luck is None else action_value - baseline - samples.luck
     return samples.standardise(advantage) if algorithm.normalise_advantages else advantage

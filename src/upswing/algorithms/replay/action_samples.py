@@ -35,6 +35,8 @@ class ActionSamples(NamedTuple):
     actions: RawAction | None
     probability: PerAction
     """Each action's weight in a mean over the old policy."""
+    luck: None = None
+    """The critic values these actions, so the env's randomness has no part in their advantages."""
 
     @classmethod
     def of(cls, batch: Batch, drawn: list[RawAction] | None) -> "ActionSamples":

@@ -27,16 +27,17 @@ class LendablePool:
         self._pool = pool
         self.take_info, self.save, self.restore, self.close = pool.take_info, pool.save, pool.restore, pool.close
         self._before_lending: tuple[list[str] | None, EpisodeStart] | None = None
-        self._seed, self._steps, self._warned = 0, 0, False
+        self._seed, self._steps, self._warned, self._has_begun = 0, 0, False, False
         self._begin_episode({})
 
     def lend(self) -> SplitPool:
         """The inner pool, to be used freely until the next `step`."""
-        self._before_lending = self._before_lending or (self._pool.save(), self._pool.episode_start())
+        if self._has_begun and not self._before_lending:
+            self._before_lending = self._pool.save(), self._pool.episode_start()
         return self._pool
 
     def reset(self, seeds: Seeds, active: Flags | None = None) -> GroupArrays:
-        self._seed, self._before_lending = seeds[0] or 0, None
+        self._seed, self._before_lending, self._has_begun = seeds[0] or 0, None, True
         self._begin_episode(observations := self._pool.reset(seeds))
         return observations
 
