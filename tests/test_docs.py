@@ -61,6 +61,8 @@ def small_tune(tune, *arguments, **options):
 def test_examples_run(page, tmp_path, monkeypatch):
     """Each run is cut to one rollout, and each study to one seed. How well they learn is for the benchmarks."""
     build, cut = config.build, {"steps": 1} | (SMALLEST if page.stem == "extending" else {})
+    if "--improve examples" in page.read_text(encoding="utf-8"):
+        cut |= {"eval_episodes": 1, "score_episodes": 2}
     monkeypatch.setattr(config, "build", lambda group, values: build(group, values | cut))
     monkeypatch.setattr(imitate, "EFFORT", imitate.Effort(0, 1, 2, 2, (0.1,)))
     monkeypatch.setattr(definition, "_seeds", lambda *given: [0])

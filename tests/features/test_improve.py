@@ -10,12 +10,16 @@ import pytest
 from gymnasium import spaces
 
 import upswing
+from upswing.algorithms.parts.batch import make_batch
+from upswing.algorithms.ppo import PPO
 from upswing.collect.controlling import ControllerPlayer
 from upswing.core.controllers import Controller, ControllerCopies
 from upswing.core.evaluation import Evaluation
+from upswing.core.rollout import Rollout
 from upswing.core.spaces import Layout
 from upswing.envs.contract import Transition
 from upswing.envs.spec import AgentSpec
+from upswing.learning.learner import LearnerState
 from upswing.networks.layers import Builder
 from upswing.networks.policy import Policy
 from upswing.settings.run import NetworkSettings, RunSettings
@@ -110,7 +114,14 @@ def closure():
     return integrate
 
 
-@pytest.mark.parametrize("code", [Integrator, Integrator(), closure()], ids=["class", "instance", "closure"])
+LOOP = Integrator()
+
+
+def with_global(reading):
+    return LOOP.act(reading)
+
+
+@pytest.mark.parametrize("code", [Integrator, Integrator(), closure(), with_global])
 def test_each_lane_has_its_own_state_which_no_episode_inherits(code):
     copies, readings = ControllerCopies(Controller(code), READING, VALVE, 2), {"observation": np.float32([[1], [2]])}
     copies.act(readings, range(2))
@@ -131,7 +142,7 @@ def test_a_truncated_episode_gets_its_controllers_last_action_and_the_next_a_new
     ("code", "message"),
     [
         (lambda reading: np.nan, "gave nan for 'action'"),
-        (lambda reading: [1, 2], r"gave \[1, 2\], but the action is"),
+        (lambda reading: [1, 2], r"gave \[1, 2\], but the env takes"),
         (lambda reading: None, "gave None"),
         (lambda reading: reading["level"], "failed with IndexError"),
         (Offset, "Offset is not a controller"),
@@ -177,6 +188,7 @@ def test_a_controller_that_cannot_be_beaten_is_delivered_as_it_is(tmp_path):
     assert "the controller, with no correction" in (tmp_path / "report.html").read_text()
     assert (tmp_path / "comparison.html").exists()
     assert upswing.load_policy(tmp_path, controller=perfect).stateful().act([0.5]).tolist() == [125]
+    assert upswing.evaluate(tmp_path, episodes=2, controller=biased).mean_return == pytest.approx(-85)
     with pytest.raises(upswing.UpswingError, match=r"load_policy\(path, controller=perfect\)"):
         upswing.load_policy(tmp_path).stateful()
 
@@ -188,6 +200,29 @@ def test_a_run_resumes_to_the_bit_with_its_controllers_state(tmp_path):
     resumed = upswing.resume(tmp_path, progress=False)
     for ours, theirs in zip(*(jax.tree.leaves(run.last_policy) for run in (whole, resumed)), strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_one_env_a_small_limit_and_uniform_weights_start_at_the_controller_and_learn_inside_the_limit():
+    settings = SMALL | {"num_envs": 1, "rollout_steps": 128, "weight_init": "uniform", "max_correction": 0.05}
+    run = upswing.train(Offset, "ppo", 8000, improve=lambda x: perfect(x) - 0.5, score_episodes=0, **settings)
+    assert run.last_policy.stateful().act([0.0]) == pytest.approx(120, abs=0.2)
+    assert run.value([0.0]) < 0
+
+
+def test_twins_cancel_what_the_env_drew_and_nothing_else():
+    algorithm, rng = PPO(num_envs=4, rollout_steps=200, gamma=0.0, normalise_advantages=False), np.random.default_rng(0)
+    settings, spec = NetworkSettings(improve=perfect, hidden_sizes=(4,)), AgentSpec(READING, VALVE, READING)
+    agent = LearnerState.create(algorithm, settings, spec, np.zeros(2, np.uint32)).agent
+    view, yes = agent.policy.encoder.layout.zeros(200, 4), np.ones((200, 4), bool)
+    old = jax.tree.map(lambda x: x.reshape(200, 4, 1), agent.policy.distribution(view))
+    own, luck = rng.normal(size=(200, 4)), 100 * rng.normal(size=(200, 2)).repeat(2, axis=1)
+
+    def advantages(reward):
+        rollout = Rollout(view, old.mode(), old, np.float32(reward), yes, ~yes, view, yes)
+        return make_batch(algorithm, agent, rollout, jax.random.key(0)).advantage
+
+    assert np.std(advantages(own + luck)) == pytest.approx(2**0.5, rel=0.1)
+    assert np.corrcoef(advantages(own), own.ravel())[0, 1] > 0.99
 
 
 def test_a_python_controller_is_improved_on_a_jax_env():
@@ -208,7 +243,11 @@ def test_a_python_controller_is_improved_on_a_jax_env():
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"distribution": "beta"}, "leave distribution"), ({"improve": "random"}, "random cannot be corrected")],
+    [
+        ({"distribution": "beta"}, "leave distribution"),
+        ({"improve": "random"}, "random cannot be corrected"),
+        ({"critic_keys": "a"}, "would hide"),
+    ],
 )
 def test_what_cannot_be_improved_is_refused(settings, message):
     with pytest.raises(upswing.UpswingError, match=message):

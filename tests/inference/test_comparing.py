@@ -192,8 +192,9 @@ def test_sweep_values_are_literals_or_text():
 )
 def test_refusals_come_before_any_episode(options, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    mine = "episode,step,level,action,reward\n1,0,2,3,4\n"
     for name in ("mine.csv", "mine.html"):
-        (tmp_path / name).write_text("mine")
+        (tmp_path / name).write_text(mine)
     with pytest.raises(upswing.UpswingError, match=message):
         upswing.evaluate(lambda observation: 1 / 0, Target, **options)
-    assert {path.read_text() for path in tmp_path.iterdir()} == {"mine"}
+    assert {path.read_text() for path in tmp_path.iterdir()} == {mine}

@@ -101,6 +101,13 @@ def test_a_skip_in_the_clock_is_a_gap(read, column, times, direction):
     assert log.reward is None and "skip ahead once" in log.notes[-1] and "'operator'" in log.notes[0]
 
 
+@pytest.mark.parametrize(("last_step", "mean_return"), [(1, -3), (2, None)])
+def test_only_whole_episodes_have_a_return(read, last_step, mean_return):
+    rows = [f"{episode},{step},1,1,0,{reward}" for episode, step, reward in [(0, 0, -1), (0, 1, -1), (1, 0, -2)]]
+    log = read(table(*rows, f"1,{last_step},1,1,0,-2", header="episode,step,level,flow,action,reward"))
+    assert log.mean_return == mean_return
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

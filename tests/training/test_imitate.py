@@ -145,6 +145,7 @@ def test_a_log_fills_the_buffer_with_true_transitions():
     np.testing.assert_allclose(kept.action[0], [-1, -0.8, -0.6, -0.2, 0, 0.2, 0.4, 0.6], atol=1e-6)
     assert np.flatnonzero(kept.terminated).tolist() == [5]
     assert np.flatnonzero(kept.truncated).tolist() == [2, 3, 7]
+    assert state.stages["rewards"].limit.usual >= 7
 
 
 class Follow(gymnasium.Env):

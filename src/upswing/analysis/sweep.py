@@ -65,6 +65,9 @@ class Sweep:
         found.append(f"The worst corner is {self.worst}, with a mean return of {number(worst.mean_return)}{beside}.")
         if failed := [point for point in self.points if point.error]:
             found[-1] += f" The episodes could not be played at {len(failed)} of the {count} points."
+        # Where rewards are costs, a corner that trips early can have the best return.
+        if (ended := max(self.played, key=lambda pair: pair[1].terminated))[1].terminated > worst.terminated:
+            found.append(f"The most episodes terminated at {ended[0]}: {100 * ended[1].terminated:.3g}%.")
         if (point := self.worst_against) and (own := point.result) and (rival := own.against):
             sentence = verdict(own.name, rival.name, own.returns, rival.returns)
             found.append(f"Against {rival.name}, the worst corner is {point}. {sentence}")

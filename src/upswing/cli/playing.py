@@ -19,6 +19,9 @@ def evaluate(parser: Parser, words: list[str]) -> None:
         help="A controller, random or another run, to play the same episodes. (default: an improved policy's "
         "controller; none turns that off)",
     )
+    parser.add_argument(
+        "--controller", metavar="FILE.py:NAME", help="An improved policy's controller, if it has moved."
+    )
     several: Table = {"nargs": "+", "action": "extend"}
     parser.add_argument("--sweep", metavar="NAME=V1,V2", help="Also play a grid of the env's arguments.", **several)
     parser.add_argument("--record", metavar="FILE.csv", help="Write every step.")

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import logging
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,8 @@ RANDOM = "random"
 """The name of the controller that takes uniformly random legal actions."""
 CONTROLLER_INPUT = "controller_action"
 """The name under which a policy that corrects a controller, and its exports, take the controller's action."""
+_NO_ARGUMENTS = " Its constructor and its reset() get no arguments. Give them defaults, or name an instance."
+_HIDDEN_KEYS = " Beside a policy, it sees only that policy's keys: see observation_keys and critic_keys."
 _PATH = "/controller"
 
 
@@ -71,7 +74,10 @@ class ControllerCopies:
         self.name, self._code = controller.name, controller.load()
         self._observations, self._actions, self._warned = observations, actions, False
         self._is_class = inspect.isclass(_unwrapped(self._code))
-        self._pickled = None if self._is_class else _pickled(self._code)
+        self._pickled = None if self._is_class else _pickled_with_globals(self._code)
+        if not (self._is_class or self._pickled) and inspect.isfunction(_unwrapped(self._code)):
+            problem = f"The controller {self.name} cannot be copied, so all the episodes share any state that it keeps."
+            logging.getLogger("upswing").warning(f"{problem} If it keeps any, write it as a class.")
         self.copies: list[Any] = [None] * lanes
         self._unused: list[bytes | None] = [None] * lanes
         self.restart(range(lanes))
@@ -86,7 +92,7 @@ class ControllerCopies:
                     self.copies[lane].reset()
             except Exception as error:
                 problem = f"Starting the controller {self.name} failed with {describe_exception(error)}"
-                hint = " Its constructor and its reset() are given no arguments." * isinstance(error, TypeError)
+                hint = _NO_ARGUMENTS if isinstance(error, TypeError) else ""
                 raise ControllerError(f"{problem}.{hint}") from error
 
     def is_unchanged(self, lane: int) -> bool:
@@ -104,7 +110,9 @@ class ControllerCopies:
             try:
                 action = getattr(own, "act", own)(self._row(observation, lane))
             except Exception as error:
-                raise ControllerError(f"The controller {self.name} failed with {describe_exception(error)}") from error
+                hint = _HIDDEN_KEYS if isinstance(error, KeyError) and self._observations.leaves[0].path else ""
+                problem = f"The controller {self.name} failed with {describe_exception(error)}."
+                raise ControllerError(problem + hint) from error
             for leaf in self._actions.leaves:
                 raw[leaf.name][lane] = self._read(leaf, action)
         return {leaf.name: self._legal(leaf, raw[leaf.name]) for leaf in self._actions.leaves}
@@ -127,7 +135,7 @@ class ControllerCopies:
                 return array.ravel()
         except ShapeError:
             pass
-        raise ControllerError(f"The controller {self.name} gave {action!r:.60}, but the action is {self._actions}.")
+        raise ControllerError(f"The controller {self.name} gave {action!r:.60}, but the env takes: {self._actions}.")
 
     def _legal(self, leaf: Leaf, raw: np.ndarray) -> np.ndarray:
         legal = raw.clip(leaf.low, leaf.high)
@@ -165,6 +173,19 @@ def _unwrapped(code: object) -> object:
 
 def _classes_of(code: object) -> tuple[type, ...]:
     return (code if inspect.isclass(code) else type(code)).__mro__
+
+
+def _pickled_with_globals(code: object) -> bytes | None:
+    """A function that can be imported would be pickled by name, and its copies would share its global variables."""
+    function = _unwrapped(code)
+    module = sys.modules.get(function.__module__) if inspect.isfunction(function) else None
+    if module is None or module.__name__ in cloudpickle.list_registry_pickle_by_value():
+        return _pickled(code)
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        return _pickled(code)
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
 
 
 def _pickled(code: object) -> bytes | None:

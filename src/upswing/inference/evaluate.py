@@ -39,6 +39,7 @@ def evaluate(
     seed: int = 0,
     sample: bool = False,
     against: PlayerLike = None,
+    controller: object = None,
     sweep: Mapping[str, Iterable[object]] | Sequence[str] = (),
     record: PathLike | None = None,
     report: PathLike | None = None,
@@ -54,7 +55,8 @@ def evaluate(
     unless given. It may also be a controller or "random". An id always means the real Gymnasium env.
 
     `against` is any of those too, and plays the same episodes. For an improved policy it is the controller, unless
-    it is "none". `sweep` gives values for some of the env's arguments, and every combination is played as well.
+    it is "none", and `controller` replaces the one that its run names.
+    `sweep` gives values for some of the env's arguments, and every combination is played as well.
     `record` is a CSV file for every step, and `report` an HTML page, which draws the columns named in `plot`.
 
     An episode of an env with no time limit is cut after `max_steps`, or without that only if it does not end. In a
@@ -66,7 +68,7 @@ def evaluate(
     num_envs = None if num_envs is None else as_setting("num_envs", num_envs, "eval_episodes")
     grid, outputs = parse_grid(sweep), Outputs.checked(record, report, plot)
     with persistent_cache(), contextlib.ExitStack() as resources:
-        player, stored = load_player(policy, allow_code)
+        player, stored = load_player(policy, allow_code, controller)
         players = {_name_of(policy, player, "the policy"): player}
         if not (against is False or (isinstance(against, str) and against == "none")):
             rival, its_run = (controller_of(player), {}) if against is None else load_player(against, allow_code)

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import re
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +23,9 @@ from upswing.storage.files import replacing, write_atomically, writing
 _MOST_COLUMNS = 16_384
 """As many as a spreadsheet has."""
 _MOST_DRAWN_ELEMENTS = 512
-_RECORD_MARK, _PAGE_MARK = b"episode,step,", b'<meta name="upswing" content="comparison">'
+# A user's own log may have some of a record's columns, so the whole header must be one.
+_RECORD_MARK = rb'\Aepisode,step,(player,)?"?observation.*,reward,terminated,truncated(,"?info\..*)?\n'
+_PAGE_MARK = b'<meta name="upswing" content="comparison">'
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ def _checked(given: PathLike, kind: str, suffix: str, mark: bytes) -> Path:
     with writing(path):
         if path.exists():
             with path.open("rb") as file:
-                if (start := file.read(4096)) and mark not in start:
+                if (start := file.read(2**20)) and not re.search(mark, start):
                     raise StorageError(f"{path} is not a {kind} of upswing's, and would be lost. Choose another name.")
         tempfile.TemporaryFile(dir=next(folder for folder in path.absolute().parents if folder.exists())).close()
     return path

@@ -65,8 +65,8 @@ class EnvChoice:
         return opened
 
 
-def load_player(player: PlayerLike, allow_code: bool) -> tuple[Playable, Table]:
-    """A policy or a controller, and the settings of its run if it has one."""
+def load_player(player: PlayerLike, allow_code: bool, corrected: object = None) -> tuple[Playable, Table]:
+    """A policy or a controller, and the settings of its run if it has one. `corrected` replaces a run's controller."""
     start_backend()
     if isinstance(player, Playable):
         return player, {}
@@ -82,9 +82,14 @@ def load_player(player: PlayerLike, allow_code: bool) -> tuple[Playable, Table]:
     if Path(player).suffix == ".py":
         raise SettingError(f"Name the controller in {player} too, as in {player}:Name.")
     config = policy_path(player).with_name(CONFIG)
-    policy, stored = load_policy(player, allow_code=allow_code), read_config(config) if config.exists() else {}
-    if controller_of(policy) and (named := stored.get("improve")) and not references.is_placeholder(named):
+    stored = read_config(config) if config.exists() else {}
+    policy = load_policy(player, controller=corrected, allow_code=allow_code)
+    if corrected is None and controller_of(policy) and (named := stored.get("improve")):
         policy = load_policy(player, controller=named, allow_code=allow_code)
+        try:
+            Controller(named).load()
+        except SettingError as error:
+            raise SettingError(f"{error} You can name the run's controller with --controller file.py:Name.") from error
     return policy, stored
 
 

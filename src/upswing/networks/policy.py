@@ -270,7 +270,7 @@ class StatefulPolicy:
             raise UpswingError(
                 f"This batch has {rows} rows and the last had {len(self._restarts)}. Call reset() first."
             )
-        arrays |= self._controller_inputs(arrays | masks, rows)
+        arrays |= self.controller_inputs(arrays | masks, rows)
         if self._past is None or not history:
             view = history.begin(arrays)
         else:
@@ -281,7 +281,8 @@ class StatefulPolicy:
         actions = policy.in_env_types(actions)
         return policy.action_layout.join(actions) if batched else policy.action_layout.join_row(actions, 0)
 
-    def _controller_inputs(self, observation: Arrays, rows: int) -> Arrays:
+    def controller_inputs(self, observation: Arrays, rows: int) -> Arrays:
+        """Step any controller that the policy corrects, and give its action as the policy reads it."""
         policy, copies = self._policy, self._controllers
         if not policy.correction:
             return {}

@@ -10,6 +10,8 @@ from pandas.tseries.api import guess_datetime_format
 
 from upswing.storage.log_columns import RawLog
 
+_EPISODE_MARKS = {"episode", "terminated", "truncated", "done", "episode_start"}
+
 
 class Timeline(NamedTuple):
     """The rows that have a place in time, in order."""
@@ -22,6 +24,8 @@ class Timeline(NamedTuple):
     unplaced: np.ndarray
     """The rows with no episode, step or time, in a log whose other rows have one."""
     notes: list[str]
+    has_whole_episodes: bool
+    """Whether the log marks its episodes, and has no gap in them."""
 
 
 def find_timeline(log: RawLog, count: int) -> Timeline:
@@ -42,14 +46,15 @@ def find_timeline(log: RawLog, count: int) -> Timeline:
         starts[1:] |= signals[name][rows[:-1]] == 1
     if "episode_start" in signals:
         starts |= signals["episode_start"][rows] == 1
+    is_marked, episodes = bool(signals.keys() & _EPISODE_MARKS), starts.sum()
     if clock is not None:
         _mark_gaps(log, rows, np.diff(clock[rows]), starts, notes)
-    elif not signals.keys() & {"episode", "terminated", "truncated", "done", "episode_start"}:
+    elif not is_marked:
         notes.append("No column marks episodes, steps or times, so the rows are taken as one unbroken episode.")
     # A row with no place may have been a step between its neighbours.
     if clock is None:
         starts[1:] |= np.diff(np.cumsum(~placed)[rows]) != 0
-    return Timeline(rows, starts, repeats, np.flatnonzero(~placed), notes)
+    return Timeline(rows, starts, repeats, np.flatnonzero(~placed), notes, is_marked and starts.sum() == episodes)
 
 
 def _in_order(

@@ -44,6 +44,8 @@ class StepLog:
     """The number of rows that were left out, by cause."""
     notes: list[str]
     """Sentences for the user, which include those counts."""
+    mean_return: float | None = None
+    """None unless the log has rewards and whole episodes."""
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -135,14 +137,17 @@ def read_log(source: object, observation: Layout, action: Layout, masked: bool, 
     kept = good[timeline.rows]
     rows, starts = timeline.rows[kept], (timeline.starts | np.r_[True, ~kept[:-1]])[kept]
     seen = {x.name: _shaped(x, raw.observation.pop(x.name)[rows], x.working_dtype) for x in observation.leaves}
+    reward = signals["reward"][rows].astype(np.float32) if "reward" in signals else None
+    is_whole = timeline.has_whole_episodes and not any(left_out.values())
     return StepLog(
         seen | ({} if raw.mask is None else {MASK: raw.mask[rows].astype(bool)}),
         {x.name: _shaped(x, raw.action[x.name][rows].clip(x.low, x.high), np.dtype(x.dtype)) for x in action.leaves},
-        signals["reward"][rows].astype(np.float32) if "reward" in signals else None,
+        reward,
         starts,
         signals["terminated"][rows] == 1 if "terminated" in signals else np.zeros(len(rows), bool),
         left_out,
         notes + raw.notes + timeline.notes,
+        float(reward.sum(dtype=float) / starts.sum()) if reward is not None and is_whole else None,
     )
 
 

@@ -133,7 +133,7 @@ def resolve_config(given: Table, file: PathLike | None = None) -> Config:
     network, algorithm = build(NetworkSettings, values), build(algorithm_type, values)
     network.validate()
     if improves:
-        improve.refuse_misfits(network)
+        improve.refuse_misfits(network, env_settings)
     if imitates:
         run = _with_source_checked(run, improves)
     if not (run.warm_start or imitates):

@@ -151,14 +151,12 @@ class Imitator:
         data = whole.take(np.flatnonzero(~is_held_out))
         cloner = self._cloner(policy, data)
         cloner.fit(data, EFFORT.gradient_steps)
-        # Rows that were left out take their rewards with them, and cut their episodes in two.
-        rewards = None if any(log.left_out.values()) else log.reward
         return cloner, {
             "source": Path(references.name_of(self.config.run.imitate)).name,
             "kind": "log",
             **_fit_report(cloner, len(data), whole.take(np.flatnonzero(is_held_out))),
             "has_state": None,
-            "source_return": None if rewards is None else float(rewards.sum(dtype=float) / log.starts.sum()),
+            "source_return": log.mean_return,
             "left_out": dict(log.left_out),
             "env_steps": 0,
             "notes": log.notes,

@@ -19,7 +19,7 @@ from upswing.learning.learner import LearnerState
 from upswing.networks.correction import MOST_NOISE
 from upswing.networks.policy import Policy
 from upswing.networks.team import Team
-from upswing.settings.run import NetworkSettings, RunSettings
+from upswing.settings.run import EnvSettings, NetworkSettings, RunSettings
 from upswing.training.gentle_start import noisiest_affordable
 
 DEFAULTS: Table = {
@@ -39,7 +39,9 @@ _EPISODES = 20
 _TOLERATED_LOSS = 0.01
 
 
-def refuse_misfits(network: NetworkSettings) -> None:
+def refuse_misfits(network: NetworkSettings, env: EnvSettings) -> None:
+    if env.critic_keys:
+        raise SettingError("critic_keys would hide readings from the controller too, so it does not work with improve.")
     if (controller := Controller(network.improve)).is_random:
         raise SettingError("random cannot be corrected. Give improve a controller of your own, or leave it out.")
     if isinstance(network.improve, str) and not references.is_reference(network.improve):

@@ -10,6 +10,8 @@ from upswing.core.rollout import Rollout
 from upswing.learning.cloning import Cloner, as_samples
 from upswing.learning.demonstrations import Demonstrations
 from upswing.learning.learner import LearnerState
+from upswing.learning.stages.rewards import RewardStatistics
+from upswing.maths.outliers import HEADROOM, cut_rewards
 from upswing.storage.step_log import StepLog
 
 
@@ -45,4 +47,11 @@ def with_replay_filled(
         return jnp.asarray(array.reshape(lanes, -1, *array.shape[1:]).swapaxes(0, 1), like.dtype)
 
     rollout = jax.tree.map(in_lanes, steps, buffer.rows)._replace(reward_scale=jnp.float32(1))
-    return state._replace(algorithm=state.algorithm._replace(buffer=buffer.add(rollout))), count
+    # Replay cuts rewards to their usual size, which the run's own first steps might put far below a logged crash.
+    limit, scaler = state.stages["rewards"]
+    limit = limit.observe(rollout.reward, rollout.valid)
+    believed = cut_rewards(rollout.reward, rollout.terminated, limit.usual, HEADROOM)
+    scaler, _ = scaler.observe(believed, rollout.done, rollout.valid, algorithm.at(0).gamma)
+    rewards = RewardStatistics(limit, scaler._replace(discounted=jnp.zeros_like(scaler.discounted)))
+    filled = state.algorithm._replace(buffer=buffer.add(rollout))
+    return state._replace(algorithm=filled, stages=state.stages | {"rewards": rewards}), count

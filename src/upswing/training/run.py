@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from upswing.analysis.gap import Gap
+from upswing.core.controllers import controller_inputs
 from upswing.core.errors import UpswingError
 from upswing.core.evaluation import Evaluation
 from upswing.core.spaces import MASK, MASK_KEY, STATE, Arrays, Layout
@@ -79,9 +80,10 @@ class Run:
         if self._learner is None or layout.leaves[-1].name == STATE:
             raise UpswingError("value() needs one shared policy, and no central_critic.")
         arrays, policy = layout.zeros(1), self._learner.agent.policy
-        layout.write(observation, arrays, 0)
+        layout.without(controller_inputs(policy.action_layout)).write(observation, arrays, 0)
         if policy.masked and isinstance(observation, Mapping) and MASK_KEY in observation:
             arrays[MASK] = policy.action_layout.read_mask(observation[MASK_KEY])[None]
+        arrays |= policy.stateful().controller_inputs(arrays, 1)
         return float(_value(self._learner, self._learner.agent.centred(policy.history.begin(arrays))))
 
 

@@ -63,6 +63,8 @@ def _read_policy(ours: Policy, source: str) -> Policy:
             raise SettingError(
                 f"warm_start has another {role} space or other bounds ({theirs}) than this env ({layout})."
             )
+    if ("improve" in header["architecture"]) != bool(ours.correction):
+        raise SettingError("Only one of warm_start and this run corrects a controller. Give both the same improve.")
     if (header["architecture"]["network"] is None) != (ours.network_name is None):
         raise SettingError("warm_start has another network than this run. Give this run the same setting network.")
     for name, value in header["architecture"].items():

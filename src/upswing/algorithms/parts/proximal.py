@@ -55,6 +55,8 @@ def adapt_kl_weight(settings: ProximalSettings, metrics: Metrics) -> dict[str, S
     if "kl_weight" not in settings.adaptive:
         return {}
     weight = settings.kl_weight * band_factor(metrics["kl"], settings.adaptive_kl_target)
+    # An actor that is held still has no KL, whatever β is.
+    weight = jnp.where(settings.learning_rate > 0, weight, settings.kl_weight)
     return {"kl_weight": jnp.clip(weight, 1 / _KL_WEIGHT_BOUND, _KL_WEIGHT_BOUND)}
 
 
