@@ -20,6 +20,7 @@ from upswing.core.spaces import Layout
 from upswing.envs.contract import Transition
 from upswing.envs.spec import AgentSpec
 from upswing.learning.learner import LearnerState
+from upswing.maths.statistics import Moments
 from upswing.networks.layers import Builder
 from upswing.networks.policy import Policy
 from upswing.settings.run import NetworkSettings, RunSettings
@@ -101,6 +102,13 @@ def test_no_weights_take_the_action_further_than_max_correction():
     actions = eqx.tree_at(lambda own: own.actor, policy, wild).stateful().act(readings, sample=True, seed=0)
     assert np.abs(actions - perfect(readings)).max() == pytest.approx(4, abs=1e-4)
     assert actions.min() >= 100 and actions.max() <= 140
+
+
+def test_a_choice_is_overruled_only_among_readings_like_those_of_training():
+    policy = untrained(lambda reading: 0, Layout.of(spaces.Discrete(2), "action"))
+    seen = Moments(np.float32(100), np.float32([1]), np.float32([4]))
+    policy = eqx.tree_at(lambda x: (x.encoder.moments, x.actor.output.bias), policy, (seen, np.float32([0, 50])))
+    assert policy.stateful().act([[-19.5], [-18.5], [20.5], [21.5]]).tolist() == [0, 1, 1, 0]
 
 
 def closure():

@@ -11,11 +11,13 @@ from upswing.core.controllers import CONTROLLER_INPUT, Controller, controller_in
 from upswing.core.errors import SettingError
 from upswing.core.spaces import Arrays, Layout
 from upswing.core.stored import stored
-from upswing.networks.encoder import one_hot, side_by_side
+from upswing.networks.encoder import Encoder, one_hot, side_by_side
 from upswing.networks.heads import BoxHead, ChoiceHead, Head, heads_of
 from upswing.settings.run import INITIAL_STD, NetworkSettings
 
 MOST_NOISE = 0.4
+DECISIVE = 1e4
+"""A head start that no output overcomes."""
 
 
 @stored("noise")
@@ -23,7 +25,8 @@ class Correction(eqx.Module):
     """With outputs of zero, the deterministic action is the controller's.
 
     A Box action is the controller's plus `half_range · unit · u`, where u is the policy's sample, cut at `reach`.
-    In a discrete choice, the controller's option has a head start among the logits.
+    In a discrete choice, the controller's option has a head start among the logits. That does not bound the harm of
+    overruling it, so where a reading is far from all that training has seen, the head start is decisive.
     """
 
     noise: Scalar
@@ -64,14 +67,21 @@ class Correction(eqx.Module):
     def box_action(self, head: BoxHead, raw: Array, view: Arrays) -> Arrays:
         return head.legal(self._suggested(view, discrete=False) + self.scale(head) * self.cut(raw))
 
-    def head_start(self, heads: Sequence[Head], view: Arrays) -> Float[Array, "n outputs"] | None:
+    def head_start(self, heads: Sequence[Head], encoder: Encoder, view: Arrays) -> Float[Array, "n outputs"] | None:
         """What is added to the network's outputs, or None with no discrete action."""
         if not isinstance(head := heads[-1], ChoiceHead):
             return None
-        others = np.repeat(np.maximum(np.array(head.choices, np.float32) - 1, 1), head.choices)
+        lead = self.usual_lead(head)
+        if (unusual := encoder.is_unusual(view)) is not None:
+            lead = jnp.where(unusual[:, None], DECISIVE, lead)
         chosen = one_hot(self._suggested(view, discrete=True) - head.start, head.choices)
-        logits = chosen * jnp.log(others * (1 - self.noise) / self.noise)
+        logits = chosen * lead
         return side_by_side(jnp.zeros((logits.shape[0], heads[0].outputs)), logits) if len(heads) > 1 else logits
+
+    def usual_lead(self, head: ChoiceHead) -> Float[Array, " options"]:
+        """The head start that leaves the other options a chance of `noise` between them."""
+        others = np.repeat(np.maximum(np.array(head.choices, np.float32) - 1, 1), head.choices)
+        return jnp.log(others * (1 - self.noise) / self.noise)
 
     def _suggested(self, view: Arrays, discrete: bool) -> Array:
         """The controller's present action, of its Box leaves or of its discrete ones."""

@@ -123,6 +123,12 @@ class Encoder(eqx.Module):
             return None
         return side_by_side(*parts) if self.focus is None else (side_by_side(*parts) - self.focus[0]) / self.focus[1]
 
+    def is_unusual(self, observation: Arrays) -> Bool[Array, " n"] | None:
+        """Whether any Box feature lies beyond ±10 deviations, or None if none is normalised."""
+        if not (self.normalise and self.moments.mean.size):
+            return None
+        return jnp.max(jnp.abs(self._standardised(self.boxes(observation))), axis=1) > KNEE
+
     def images(self, observation: Arrays) -> Images:
         return tuple(image.arrange(observation[image.name]).reshape(-1, image.size) for image in self.image_leaves)
 

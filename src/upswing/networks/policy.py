@@ -165,7 +165,7 @@ class Policy(eqx.Module):
 
     def head_start(self, view: Arrays) -> Array | None:
         """The logits that favour the options of a controller that it corrects."""
-        return self.correction.head_start(self.heads, view) if self.correction else None
+        return self.correction.head_start(self.heads, self.encoder, view) if self.correction else None
 
     def output(self, hidden: Array, head_start: Array | None) -> Float[Array, "n outputs"]:
         return self.actor.output(hidden) if head_start is None else self.actor.output(hidden) + head_start

@@ -121,6 +121,10 @@ def _act(names: Interface) -> list[str]:
         frame = "(void)encode(memory->started ? &memory->earlier[frame] : observation, frame, features);"
         body.append(loop(earlier, frame, index="frame"))
     body.append(f"unsigned status = encode(observation, {f'{earlier}, ' * bool(earlier)}features);")
+    if policy.correction and policy.action_layout.options:
+        body.append("int unusual = 0; /* Far from all that training saw, the controller's choices stand. */")
+        if policy.encoder.normalise and (readings := policy.encoder.moments.mean.size):
+            body.append(loop(readings, "unusual |= fabsf(features[i]) > KNEE;"))
     body += [f"run_network(features, {state}outputs);", f"if ({finite}) {{", f"    status |= {upper}_OVERFLOW;", "}"]
     if history:
         kept = "observation, " * bool(earlier) + "next_state, " * bool(history.width)
@@ -134,10 +138,8 @@ def _act(names: Interface) -> list[str]:
         if isinstance(head, BoxHead):
             body.append(f"set_numbers({'observation, ' * bool(policy.correction)}outputs, action);")
         else:
-            observation, status = (
-                "observation, " * bool(policy.correction or policy.masked),
-                ", &status" * policy.masked,
-            )
+            observation = "observation, " * bool(policy.correction or policy.masked)
+            status = ", unusual" * bool(policy.correction) + ", &status" * policy.masked
             body.append(f"set_choices({observation}&outputs[{outputs - head.outputs}], action{status});")
     call = f"(void){names.prefix}_act_checked(observation, action{', memory' * bool(history)});"
     return [

@@ -5,6 +5,7 @@ import numpy as np
 from upswing.core.spaces import MASK, Leaf
 from upswing.inference.export.c.interface import Interface
 from upswing.inference.export.c.syntax import Constants, function, literal, loop, plus, quoted
+from upswing.networks.correction import DECISIVE
 from upswing.networks.heads import BoxHead, ChoiceHead
 from upswing.networks.layers import MLP, Dense
 from upswing.networks.recurrent import GRU, LSTM
@@ -170,13 +171,11 @@ def choices(names: Interface, constants: Constants, head: ChoiceHead) -> list[st
     constants.add("FIRST_VALUE", "The value of each choice's first option.", head.start, "int")
     body, parameters, arguments = ["float *own = &logits[FIRST_LOGIT[i]];"], "", ""
     if correction:
-        # With the controller at the first option of every choice, the policy's own rule gives the values.
-        view = {x.leaf.name: np.array(correction.frames * x.leaf.low, np.int32) for x in names.controller.values()}
-        lead = np.ravel(np.asarray(policy.head_start(view)))[-head.outputs :][np.cumsum(counts) - counts]
+        lead = np.asarray(correction.usual_lead(head))[np.cumsum(counts) - counts]
         constants.add("HEAD_START", "What is added to the logit of the controller's option.", lead)
         body += ["if (controller >= FIRST_VALUE[i] && controller <= FIRST_VALUE[i] + (OPTIONS[i] - 1)) {"]
-        body += ["    own[controller - FIRST_VALUE[i]] += HEAD_START[i];", "}"]
-        parameters = ", int controller"
+        body += [f"    own[controller - FIRST_VALUE[i]] += unusual ? {literal(DECISIVE)} : HEAD_START[i];", "}"]
+        parameters = ", int controller, int unusual"
     if policy.masked:
         body += ["const int best = best_legal_option(own, &mask[FIRST_LOGIT[i]], OPTIONS[i]);"]
         body += ["if (best >= 0) {", "    return FIRST_VALUE[i] + best;", "}", f"*status |= {names.upper}_EMPTY_MASK;"]
@@ -187,11 +186,11 @@ def choices(names: Interface, constants: Constants, head: ChoiceHead) -> list[st
     functions = [function("The action's i-th choice, which is its most likely option.", signature, body)]
     body, start = [], 0
     for leaf in head.leaves:
-        given = f", observation->{names.controller[leaf.name].name}[i]" if correction else ""
+        given = f", observation->{names.controller[leaf.name].name}[i], unusual" if correction else ""
         value = f"choice(logits, {plus(start)}{given}{arguments})"
         body.append(loop(leaf.size, f"action->{names.outputs[leaf.name].name}[i] = {value};"))
         start += leaf.size
     observation = f"const {names.prefix}_observation *observation, " * bool(correction or policy.masked)
-    status = ", unsigned *status" * policy.masked
+    status = ", int unusual" * bool(correction) + ", unsigned *status" * policy.masked
     signature = f"static void set_choices({observation}float *logits, {names.prefix}_action *action{status})"
     return [*functions, function("Stage 3: from outputs to the action's choices.", signature, body)]
