@@ -20,7 +20,7 @@ from fake_envs import (
 from fake_jax_envs import JaxCounter, RandomGoal
 
 import upswing
-from upswing.collect.episodes import Episodes, follow_episodes
+from upswing.collect.collector import Episodes, follow_episodes
 from upswing.core.rollout import Rollout
 from upswing.core.seeding import Stream, stream_key
 from upswing.envs.host import placement

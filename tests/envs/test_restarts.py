@@ -7,7 +7,7 @@ from fake_envs import TINY, Faulty, collector_for, counter_policy, make_copies, 
 from fake_teams import Relay
 
 import upswing
-from upswing.collect.episodes import Episodes, follow_episodes
+from upswing.collect.collector import Episodes, follow_episodes
 from upswing.core.errors import EnvError, SettingError
 from upswing.core.seeding import Stream, stream_key
 from upswing.envs.random_actions import random_group_actions

@@ -13,7 +13,7 @@ from upswing.envs.adapters.base import OpenEnv
 from upswing.envs.check import check_for_training
 from upswing.envs.compiled.tracing import TracedEnv
 from upswing.envs.host.placement import Placement
-from upswing.envs.host.restarts import Restarts
+from upswing.envs.host.split_pool import Restarts
 
 
 class Backend(NamedTuple):

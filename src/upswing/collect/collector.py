@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from upswing.core.rollout import Rollout
+from upswing.core.stored import stored
 from upswing.networks.policy import Policy
 
 Policies = Mapping[str, Policy]
@@ -49,3 +50,35 @@ def at_step(step: int, time: int, copy: int, num_envs: int) -> str:
     """For a message: which of a run's steps one copy took, at `time` in a rollout that began after `step` steps."""
     own = f" (step {step // num_envs + time + 1} of that copy)" if num_envs > 1 else ""
     return f"at step {step + time * num_envs + copy + 1}{own}"
+
+
+@stored("returns", "lengths")
+class Episodes(NamedTuple):
+    """The raw returns and the lengths of the episodes that pass through rollouts."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+
+    @classmethod
+    def begin(cls, lanes: int) -> "Episodes":
+        return cls(np.zeros(lanes), np.zeros(lanes))
+
+
+def follow_episodes(running: Episodes, rollout: Rollout) -> tuple[Episodes, Episodes]:
+    """Continue each lane's `running` episode. Gives those that the rollout finishes, and those it leaves running."""
+    valid = np.asarray(rollout.valid)
+    done = np.asarray(rollout.terminated) | np.asarray(rollout.truncated)
+    ended = done.sum(axis=0)
+    last = np.cumsum(ended + 1) - 1
+    first = last - ended
+    episode = first + np.cumsum(done, axis=0) - done
+
+    def totals(values: np.ndarray, so_far: np.ndarray) -> np.ndarray:
+        sums = np.bincount(episode.ravel(), values.ravel(), minlength=last[-1] + 1)
+        sums[first] += so_far
+        return sums
+
+    returns, lengths = totals(np.where(valid, rollout.reward, 0), running.returns), totals(valid, running.lengths)
+    # An episode that ends in padding was dropped.
+    whole = np.sort(episode[done & valid])
+    return Episodes(returns[whole], lengths[whole]), Episodes(returns[last], lengths[last])

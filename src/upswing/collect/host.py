@@ -17,8 +17,7 @@ from upswing.core.traces import Traces
 from upswing.envs.contract import Fault, locating_faults
 from upswing.envs.groups import ALL, OPPONENT, with_parities
 from upswing.envs.host.placement import Placement
-from upswing.envs.host.restarts import AT_THE_START
-from upswing.envs.host.split_pool import SplitPool
+from upswing.envs.host.split_pool import AT_THE_START, SplitPool
 from upswing.envs.info import InfoColumns
 
 

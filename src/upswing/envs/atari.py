@@ -31,7 +31,6 @@ def make_atari(spec: EnvSpec, kwargs: Table) -> gymnasium.Env:
     kwargs = kwargs | {"frameskip": 1, "obs_type": "grayscale"}
     game = gymnasium.make(spec, disable_env_checker=True, **kwargs)
     game.metadata = game.metadata | {"render_fps": 60 // _FRAMES_PER_STEP}
-    noops = 30 if isinstance(game.action_space, gymnasium.spaces.Discrete) else 0
-    if game.unwrapped.get_action_meanings()[0] != "NOOP":  # type: ignore[attr-defined]
-        noops = 0
+    has_noop = game.unwrapped.get_action_meanings()[0] == "NOOP"  # type: ignore[attr-defined]
+    noops = 30 if has_noop and isinstance(game.action_space, gymnasium.spaces.Discrete) else 0
     return gymnasium.wrappers.AtariPreprocessing(game, noop_max=noops, frame_skip=_FRAMES_PER_STEP)

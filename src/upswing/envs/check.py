@@ -15,8 +15,7 @@ from upswing.envs.adapters.base import Level, OpenEnv, Timer
 from upswing.envs.contract import Fault, GroupArrays, Step, arrays_in
 from upswing.envs.host import saved_state
 from upswing.envs.host.placement import UNREPEATABLE, Placement
-from upswing.envs.host.restarts import AT_THE_START
-from upswing.envs.host.split_pool import SplitPool
+from upswing.envs.host.split_pool import AT_THE_START, SplitPool
 from upswing.envs.random_actions import random_group_actions
 from upswing.envs.spec import MASK_METHOD
 from upswing.envs.wrappers import require_raw

@@ -1,22 +1,27 @@
 """A recipe for an env, which can be followed any number of times, here or in a worker."""
 
+import contextlib
 import functools
 import inspect
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cloudpickle
+import filelock
 import gymnasium
+import platformdirs
 from gymnasium.envs.registration import EnvSpec
 
 from upswing.core import references
 from upswing.core.errors import EnvError, UpswingError, describe_exception, missing_extra
 from upswing.core.types import Table
-from upswing.envs import copy_index
 from upswing.envs.atari import make_atari
 from upswing.envs.registry import creator_of, make_from_spec, portable
 
 _EXTRAS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
+_index_locks: dict[int, tuple[object, filelock.BaseFileLock]] = {}
 
 
 @dataclass(frozen=True)
@@ -54,8 +59,8 @@ class Maker:
                 make = functools.partial(make_from_spec, self.recipe, max_episode_steps=limit, **self.kwargs)
             else:
                 make = functools.partial(creator := references.load(self.recipe), **self.kwargs)
-            is_numbered = copy_index.is_asked_for(creator) and copy_index.ARGUMENT not in self.kwargs
-            return copy_index.make_numbered(make) if is_numbered else make()
+            is_numbered = _takes_copy_index(creator) and "copy_index" not in self.kwargs
+            return _make_numbered(make) if is_numbered else make()
         except UpswingError:
             raise
         except Exception as error:
@@ -96,4 +101,33 @@ def close_env(env: object) -> None:
         if hasattr(env, "close"):
             env.close()
     finally:
-        copy_index.release(env)
+        if held := _index_locks.pop(id(getattr(env, "unwrapped", env)), None):
+            held[1].release()
+
+
+def _takes_copy_index(creator: Callable[..., object]) -> bool:
+    try:
+        return "copy_index" in inspect.signature(creator).parameters
+    except ValueError:  # A class from a C extension has no signature.
+        return False
+
+
+def _make_numbered(make: Callable[..., object]) -> object:
+    """Make an env with the lowest free `copy_index`, from which it can choose its own port or file until `close_env`.
+
+    Each number is a lock on a file. So no two processes of one user share a number, and one that dies frees its own.
+    """
+    folder = platformdirs.user_cache_path("upswing") / "copies"
+    folder.mkdir(parents=True, exist_ok=True)
+    for index in itertools.count():
+        lock = filelock.FileLock(folder / str(index), thread_local=False)
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(blocking=False)
+            break
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(lock.release)
+        env = make(copy_index=index)
+        on_failure.pop_all()
+    core = getattr(env, "unwrapped", env)
+    _index_locks[id(core)] = core, lock
+    return env

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from upswing.collect.backend import open_backend
-from upswing.collect.collector import Collector
-from upswing.collect.episodes import Episodes
+from upswing.collect.collector import Collector, Episodes
 from upswing.collect.evaluate import Evaluator, EvaluatorOptions
 from upswing.core.clock import Clock
 from upswing.core.errors import SettingError, StorageError

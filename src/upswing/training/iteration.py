@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from upswing.algorithms.algorithm import Algorithm
-from upswing.collect.collector import Collected, CollectorState
-from upswing.collect.episodes import Episodes, follow_episodes
+from upswing.collect.collector import Collected, CollectorState, Episodes, follow_episodes
 from upswing.core.clock import Clock
 from upswing.core.rollout import Rollout
 from upswing.core.seeding import Stream, stream_key

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import PyTree
 
-from upswing.collect.collector import CollectorState
-from upswing.collect.episodes import Episodes
+from upswing.collect.collector import CollectorState, Episodes
 from upswing.core.clock import Clock
 from upswing.core.stored import stored
 from upswing.core.types import Table

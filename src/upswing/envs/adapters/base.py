@@ -17,8 +17,8 @@ from upswing.envs.contract import Pool
 from upswing.envs.groups import ALL, AgentGroups
 from upswing.envs.host import independence
 from upswing.envs.host.local_pool import LocalPool
-from upswing.envs.host.restarts import Restarts
-from upswing.envs.host.split_pool import SplitPool
+from upswing.envs.host.saved_state import layers_of
+from upswing.envs.host.split_pool import Restarts, SplitPool
 from upswing.envs.maker import Maker, with_time_limit
 from upswing.envs.registry import PORT_FROM_GYM
 from upswing.envs.spec import MASK_METHOD, AgentSpec, MaskSource, attribute_of
@@ -57,7 +57,8 @@ class OpenEnv:
     def adapted(self) -> Self:
         """Take over an env that has just been made or given: refuse what cannot work, and apply the time limit."""
         instance = self.maker.adopt(self.instance) if self.maker else with_time_limit(self.instance, self.time_limit)
-        return replace(self, instance=instance, time_limit=self.time_limit or _declared_time_limit(instance))
+        limits = (x._max_episode_steps for x in layers_of(instance) if isinstance(x, gymnasium.wrappers.TimeLimit))
+        return replace(self, instance=instance, time_limit=self.time_limit or next(limits, None))
 
     @classmethod
     def name_of(cls, instance: Any) -> str:
@@ -139,11 +140,3 @@ class OpenEnv:
 
     def close(self) -> None:
         self.resources.close()
-
-
-def _declared_time_limit(env: object) -> int | None:
-    while isinstance(env, gymnasium.Wrapper):
-        if isinstance(env, gymnasium.wrappers.TimeLimit):
-            return env._max_episode_steps
-        env = env.env
-    return None

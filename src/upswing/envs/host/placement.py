@@ -16,9 +16,8 @@ from upswing.envs.adapters.base import OpenEnv
 from upswing.envs.contract import Fault, Pool, locating_faults
 from upswing.envs.host.independence import Disturbance
 from upswing.envs.host.lendable_pool import LendablePool
-from upswing.envs.host.restarts import AT_THE_START, Restarts
 from upswing.envs.host.shards import LocalShard, Shard, WorkerShard
-from upswing.envs.host.split_pool import Arrangement, SplitPool
+from upswing.envs.host.split_pool import AT_THE_START, Arrangement, Restarts, SplitPool
 
 UNREPEATABLE = (
     "The same seed and actions gave different steps, so runs will not repeat. In reset, call "

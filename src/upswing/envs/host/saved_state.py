@@ -21,11 +21,11 @@ METHODS = "upswing_get_state() and upswing_set_state(state)"
 
 def can_save(env: object) -> bool:
     """Whether the env and every wrapper around it can be put back exactly."""
-    return all(type(layer) in (TimeLimit, *_STATELESS_WRAPPERS) or _has_state(layer) for layer in _layers(env))
+    return all(type(layer) in (TimeLimit, *_STATELESS_WRAPPERS) or _has_state(layer) for layer in layers_of(env))
 
 
 def save_state(env: object, streams: GlobalStreams) -> str:
-    layers = _layers(env)
+    layers = layers_of(env)
     generator = getattr(layers[-1], "_np_random", None)
     state = {
         "layers": [layer.upswing_get_state() for layer in layers if _has_state(layer)],
@@ -38,7 +38,7 @@ def save_state(env: object, streams: GlobalStreams) -> str:
 
 def restore_state(env: object, text: str, streams: GlobalStreams) -> None:
     """Put back a state from `save_state`, in an env that has been reset."""
-    layers, state = _layers(env), decode(json.loads(text))
+    layers, state = layers_of(env), decode(json.loads(text))
     setters = [layer.upswing_set_state for layer in layers if _has_state(layer)]
     if len(setters) != len(state["layers"]):
         raise EnvError(f"the saved state does not fit. Give {METHODS} to the env and the wrappers that had them.")
@@ -51,8 +51,9 @@ def restore_state(env: object, text: str, streams: GlobalStreams) -> None:
     streams.restore(state.get("global"))
 
 
-def _layers(env: object) -> list[Any]:
-    return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+def layers_of(env: object) -> list[Any]:
+    """An env's wrappers, from the outermost, and then the env inside them."""
+    return [env, *layers_of(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
 
 
 def _has_state(layer: object) -> bool:

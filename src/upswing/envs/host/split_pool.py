@@ -1,6 +1,7 @@
 """A pool whose envs are split into shards that step at the same time. A shard that crashes can be made again."""
 
 import contextlib
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,10 +11,10 @@ from upswing.core.seeding import env_seeds
 from upswing.envs.contract import Fault, Flags, GroupArrays, Seeds, Step
 from upswing.envs.groups import AgentGroups, with_parities
 from upswing.envs.host.local_pool import EpisodeStart
-from upswing.envs.host.restarts import AT_THE_START, Restarts
 from upswing.envs.host.shards import Shard, WorkerShard
 from upswing.envs.info import InfoTotals
 
+AT_THE_START = "at the start"
 Recover = Callable[[GroupArrays, int], object]
 """Gives the answer of a shard that was made again, from its first observations and its number of envs."""
 
@@ -23,6 +24,41 @@ class Arrangement(NamedTuple):
 
     parallel: bool
     shares_a_process: bool
+
+
+class Restarts:
+    """How often a run may still make a crashed simulator again, and the record of when it did."""
+
+    def __init__(self, allowed: int, possible: bool) -> None:
+        """`possible` says whether the env can be made again at all."""
+        self.possible = possible
+        self.allowed, self.count = allowed, 0
+        self._lines: list[str] = []
+
+    def spend(self, fault: Fault, env: str, when: str) -> None:
+        """Count a restart for this fault, or raise it."""
+        # An env that fails at the start has a bug, which no restart would mend.
+        if fault.crashed and self.possible and not self.allowed and when != AT_THE_START:
+            advice = "If it only fails now and then, allow restarts with --env-restarts N (env_restarts=N in Python)."
+            raise Fault(f"{fault.problem.rstrip('.')}. {advice}", fault.copy, crashed=True) from fault.__cause__
+        if not (fault.crashed and self.allowed):
+            raise fault
+        if self.count == self.allowed:
+            problem = f"{fault.problem.rstrip('.')}. All of env_restarts ({self.allowed}) are used up."
+            raise Fault(problem, fault.copy) from fault.__cause__
+        self.count += 1
+        problem = str(fault.at(env, when)).rstrip(".")
+        self._lines.append(f"{problem}. It was made again (restart {self.count} of {self.allowed}).")
+
+    def take_lines(self) -> tuple[str, ...]:
+        """A message for each restart since the last call."""
+        lines, self._lines = self._lines, []
+        return tuple(lines)
+
+    def log_remaining(self) -> None:
+        """Log the restarts that no later rollout will report."""
+        for line in self.take_lines():
+            logging.getLogger("upswing").warning(line)
 
 
 class SplitPool:
