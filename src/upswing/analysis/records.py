@@ -30,7 +30,6 @@ class Curve(NamedTuple):
     smoothed_return: np.ndarray
     best_return: np.ndarray
     """The best of the smoothed training returns so far."""
-    cpu_seconds: np.ndarray
     seconds_without_compiling: np.ndarray
     cpu_seconds_without_compiling: np.ndarray
 
@@ -118,9 +117,9 @@ def _read_training(folder: Path, summary: Table) -> tuple[Curve | None, float]:
     # Only wall time is split into parts, so each row's CPU time is split in the same proportions.
     learning = 1 - np.diff(compiling, prepend=0) / np.maximum(np.diff(seconds, prepend=0), 1e-9)
     cpu_learning = np.cumsum(np.diff(cpu_seconds, prepend=0) * learning.clip(0, 1))
-    times = (one[ended] for one in (cpu_seconds, seconds - compiling, cpu_learning))
     points = np.unique(np.linspace(0, len(smooth) - 1, _MOST_POINTS).astype(int))
-    curve = Curve(*(one[points] for one in (step[ended], smooth, best, *times)))
+    columns = step[ended], smooth, best, (seconds - compiling)[ended], cpu_learning[ended]
+    curve = Curve(*(column[points] for column in columns))
     return curve, float(trailing_mean(mean[ended], count[ended], SCORED_EPISODES)[-1])
 
 

@@ -56,9 +56,7 @@ class Recipe:
     def identity(self) -> Table:
         """The recipe as JSON, to tell later whether it changed. Files count by content, so a project can be moved."""
         settings = without_incidentals(self.config.stored())
-        for name in PATH_SETTINGS:
-            if name in settings:
-                settings[name] = Path(settings[name]).name
+        settings |= {name: Path(settings[name]).name for name in PATH_SETTINGS if name in settings}
         if self.files.paths:
             settings["code"] = hashlib.sha256(self.files.digests).hexdigest()[:16]
         if objects := self.config.unnamed():
