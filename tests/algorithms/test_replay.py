@@ -27,9 +27,8 @@ from small_runs import stop_at
 
 import upswing
 from upswing.algorithms.parts.batch import Batch
-from upswing.algorithms.replay.algorithm import PenaltyPPOReplay
+from upswing.algorithms.replay.algorithm import PenaltyPPOReplay, outcomes_of
 from upswing.algorithms.replay.buffer import ReplayBuffer
-from upswing.algorithms.replay.forecast import outcomes_of
 from upswing.core.rollout import Rollout
 from upswing.core.spaces import Layout
 from upswing.maths.returns import RewardScaler

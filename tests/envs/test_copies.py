@@ -207,5 +207,5 @@ def test_the_start_of_a_run_makes_resets_and_steps_no_more_than_it_must(made, se
 
     with contextlib.ExitStack() as resources:
         config = resolve_config({"env": Rig() if made else Rig, "workers": 0, **settings})
-        open_engine(config, None, resources, resuming=False)
+        open_engine(config, resources, resuming=False)
     assert (counts["made"], counts["reset"], counts["step"]) == calls

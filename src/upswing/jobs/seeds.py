@@ -190,7 +190,7 @@ def _check(config: Config, count: int, vmap: bool | None, scheduler: Scheduler, 
         raise SettingError("Give vmap or scheduler, not both: vmapped seeds are one program on this machine.")
     in_process = dataclasses.replace(config, env_settings=dataclasses.replace(config.env_settings, workers=0))
     with contextlib.ExitStack() as resources:
-        engine = open_engine(in_process, config.run.eval_env, resources, resuming)
+        engine = open_engine(in_process, resources, resuming)
     source = engine.env
     if not source.is_compiled and source.maker is None:
         raise SettingError(f"Each seed needs its own envs, but {source.name} is already made. Pass a class or factory.")

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree, ScalarLike
 
 from upswing.core.spaces import MASK, MEMORY, Arrays, Layout
 from upswing.core.stored import stored
 from upswing.maths.distributions import Joint, RawAction
 from upswing.networks.critics import Critic, CriticDesign, ExactQCritic, SampledQCritic, create_critic
 from upswing.networks.encoder import Encoder, Images, side_by_side
-from upswing.networks.layers import Body, Builder, UserModule
+from upswing.networks.layers import MLP, Body, Builder, Dense, UserModule
 from upswing.networks.policy import Memory, Policy, rows_of
 from upswing.networks.recurrent import Sequences
 
@@ -174,3 +174,29 @@ class Agent(eqx.Module):
         if self.privileged:
             parts += [inputs.privileged, *self.privileged.embed_images(convolutions[count:], inputs.privileged_images)]
         return self.critic.hidden(side_by_side(*parts))
+
+
+def scale_values(agent: Agent, factor: ScalarLike) -> Agent:
+    """The agent whose critic gives `factor` times this one's values."""
+    return eqx.tree_at(lambda a: a.critic.output, agent, jax.tree.map(lambda w: w * factor, agent.critic.output))
+
+
+def can_rewrite_inputs(agent: Agent) -> bool:
+    """Whether it normalises its features and reads them with a built-in layer. A user's network is left alone."""
+    body = agent.policy.actor.body
+    return agent.policy.encoder.normalise and isinstance(body, MLP) and bool(body.layers)
+
+
+def rewrite_inputs(agent: Agent, encoder: Encoder, centre: Array, spread: Array) -> Agent:
+    """Give the agent an encoder whose features y stand for the old ones x = centre + spread·y, with equal outputs."""
+
+    def first_layers(agent: Agent) -> list[Dense]:
+        return [body.layers[0] for body in agent.feature_readers if isinstance(body, MLP)]
+
+    def rewrite(layer: Dense) -> Dense:
+        # More may come after the features: images and, for a critic, its own keys and the action.
+        read, rest = layer.weight[: len(centre)], layer.weight[len(centre) :]
+        return Dense(jnp.concatenate([read * spread[:, None], rest]), layer.bias + centre @ read)
+
+    agent = eqx.tree_at(first_layers, agent, replace_fn=rewrite)
+    return agent.with_encoders(encoder, agent.privileged)

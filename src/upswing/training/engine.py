@@ -108,7 +108,6 @@ def as_one_policy(policies: dict[str, Policy], groups: AgentGroups) -> Policy | 
 
 def open_engine(
     config: Config,
-    eval_env: EnvLike,
     resources: contextlib.ExitStack,
     resuming: bool,
     has_spare_cores: bool = True,
@@ -118,7 +117,7 @@ def open_engine(
 
     `has_started` says that there is a checkpoint, also where the run may yet start again and so is not `resuming`.
     """
-    clock = Clock()
+    clock, eval_env = Clock(), config.run.eval_env
     env, config = _open_training_env(config, resources, resuming)
     source = functools.cache(functools.partial(open_source, config, env))
     if config.run.imitate is not None and not (resuming or has_started):

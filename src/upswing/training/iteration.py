@@ -8,7 +8,6 @@ import numpy as np
 
 from upswing.algorithms.algorithm import Algorithm
 from upswing.collect.collector import Collected, CollectorState, Episodes, follow_episodes
-from upswing.core.clock import Clock
 from upswing.core.rollout import Rollout
 from upswing.core.seeding import Stream, stream_key
 from upswing.envs.groups import ALL, OPPONENT
@@ -91,18 +90,15 @@ def account(engine: Engine, state: RunState, collected: Collected, updates: Upda
             columns |= own if len(learners) == 1 else {f"{column}/{name}": value for column, value in own.items()}
             warnings += learner.warnings(update, state.step, engine.config.algorithm.num_envs)
     everyone = Episodes(*map(np.concatenate, zip(*finished.values(), strict=True)))
-    row = {"step": float(step)} | _episode_columns(everyone) | columns | _time_columns(engine.clock) | collected.info
+    seconds, cpu_seconds = engine.clock.seconds(), engine.clock.cpu_seconds
+    times = {"seconds": seconds["total"], "cpu_seconds": cpu_seconds, "compile_seconds": seconds["compiling"]}
+    row = {"step": float(step)} | _episode_columns(everyone) | columns | times | collected.info
     state = state._replace(learners=learners, collector=collected.state, episodes=running, warnings=warnings)
     return state._replace(step=step, iteration=state.iteration + 1), row
 
 
 def _progress(engine: Engine, state: RunState) -> float:
     return state.step / engine.config.run.steps
-
-
-def _time_columns(clock: Clock) -> Row:
-    seconds = clock.seconds()
-    return {"seconds": seconds["total"], "cpu_seconds": clock.cpu_seconds, "compile_seconds": seconds["compiling"]}
 
 
 def _episode_columns(finished: Episodes) -> Row:

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 
@@ -127,8 +128,5 @@ def _installed(handler: _Handler) -> Iterator[_Handler]:
 
 
 def _import_depth(frame: FrameType | None) -> int:
-    count = 0
-    while frame:
-        count += frame.f_code.co_filename == "<frozen importlib._bootstrap>"
-        frame = frame.f_back
-    return count
+    stack = traceback.walk_stack(frame) if frame else ()
+    return sum(one.f_code.co_filename == "<frozen importlib._bootstrap>" for one, _ in stack)

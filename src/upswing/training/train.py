@@ -68,11 +68,7 @@ def resume(
 
 
 def reopen_run(
-    folder: Path,
-    changes: Table,
-    resources: contextlib.ExitStack,
-    has_spare_cores: bool = True,
-    exact: bool = False,
+    folder: Path, changes: Table, resources: contextlib.ExitStack, has_spare_cores: bool = True, exact: bool = False
 ) -> Loop:
     """Open the run in `folder` to continue it, with `changes` to its settings, or to `accept_code_change`.
 
@@ -92,7 +88,7 @@ def reopen_run(
         code.refuse_edits(folder)
     resources.enter_context(persistent_cache(config.run.compilation_cache))
     started = checkpoint is not None
-    engine = open_engine(config, config.run.eval_env, resources, started and not exact, has_spare_cores, started)
+    engine = open_engine(config, resources, started and not exact, has_spare_cores, started)
     if checkpoint is None or (exact and not _resumes_exactly(checkpoint, engine)):
         return Loop(engine, code, folder, None, resources)
     if exact:
@@ -113,15 +109,14 @@ def start_run(config: Config, folder: Path | bool | None, overwrite: bool, resou
         refuse_occupied(folder, config, overwrite)
     code = UserCode.pin(config, resources)
     resources.enter_context(persistent_cache(config.run.compilation_cache))
-    engine = open_engine(config, config.run.eval_env, resources, resuming=False)
+    engine = open_engine(config, resources, resuming=False)
     if folder is True:
         folder = run_folder.new_folder(engine.env.name, references.short_name(config.algo), config.run.seed)
-    if not isinstance(folder, Path):
-        return Loop(engine, code, None, None, resources)
-    resources.enter_context(run_folder.locked(folder))
-    # Another process may have written here before the lock was taken.
-    run_folder.refuse_existing(folder, overwrite)
-    return Loop(engine, code, folder, None, resources)
+    if folder:
+        resources.enter_context(run_folder.locked(folder))
+        # Another process may have written here before the lock was taken.
+        run_folder.refuse_existing(folder, overwrite)
+    return Loop(engine, code, folder or None, None, resources)
 
 
 def refuse_occupied(folder: Path, config: Config, overwrite: bool) -> None:

@@ -5,25 +5,26 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray, PyTree, Scalar
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Scalar
 
 from upswing.algorithms.algorithm import Metrics
-from upswing.algorithms.first_order import FirstOrder, FirstOrderState
-from upswing.algorithms.parts.batch import Batch, compute_advantage, make_batch
-from upswing.algorithms.parts.penalty import PenalisedObjective
-from upswing.algorithms.parts.phase import Phase
+from upswing.algorithms.first_order import FirstOrderState
+from upswing.algorithms.parts.batch import Batch, compute_advantage, make_batch, row_weights, to_rows
+from upswing.algorithms.parts.penalty import Penalised
 from upswing.algorithms.parts.proximal import surrogate_loss
 from upswing.algorithms.parts.terms import critic_loss
 from upswing.algorithms.replay.action_samples import ActionSamples, draw_actions
 from upswing.algorithms.replay.buffer import ReplayBuffer
-from upswing.algorithms.replay.forecast import error_with_forecast, outcomes_of
 from upswing.core.rollout import Rollout
 from upswing.core.stored import stored
+from upswing.maths.statistics import Rows, standardise, weighted_mean, weighted_variance
 from upswing.networks.agent import Agent
 from upswing.networks.critics import CriticDesign
+from upswing.networks.encoder import KNEE, side_by_side
 from upswing.settings.algorithms import ReplaySettings
 
 _SEQUENCE_LENGTH = 16
+_ROUNDING = 1e-5
 
 
 @stored("descent", "buffer")
@@ -33,15 +34,11 @@ class ReplayState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PenaltyPPOReplay(ReplaySettings, FirstOrder):
+class PenaltyPPOReplay(ReplaySettings, Penalised):
     @property
     def critic_design(self) -> CriticDesign:
         forecasts = self.forecast_weight is not None
         return CriticDesign(True, self.value_samples, self.shared_trunk, self.critic_sizes, forecasts)
-
-    @property
-    def objective(self) -> PenalisedObjective:
-        return PenalisedObjective(self, self.actor_term, self.critic_error)
 
     def prepare(self, agent: Agent, rollout: Rollout, key: PRNGKeyArray) -> Batch:
         batch_key, action_key = jax.random.split(key)
@@ -58,18 +55,16 @@ class PenaltyPPOReplay(ReplaySettings, FirstOrder):
         return loss + batch.mean(agent.policy.overshoot(agent.distribution(batch.inputs))), metrics
 
     def critic_error(self, agent: Agent, batch: Batch) -> Scalar:
+        """The critic's squared error, plus any forecast's in units of it, so that its weight suits any reward.
+
+        A step's outcome shows an action's effects better than a return does.
+        """
         if self.forecast_weight is None or batch.extra["outcomes"] is None:
             return critic_loss(agent, batch)
-        return error_with_forecast(agent, batch, batch.extra["outcomes"], self.forecast_weight)
-
-    def loss(self, agent: Agent, batch: Batch) -> tuple[Scalar, Metrics]:
-        return self.objective.loss(agent, batch)
-
-    def phases(self) -> dict[str, Phase]:
-        return self.objective.phases(self.loss)
-
-    def adapt(self, agent: Agent, batch: Batch, metrics: Metrics, key: PRNGKeyArray) -> dict[str, Scalar]:
-        return self.objective.adapt(agent, batch, metrics, key)
+        value, forecast = agent.forecast(batch.inputs, batch.action)
+        error = batch.mean(jnp.square(batch.target - value))
+        weight = self.forecast_weight * jax.lax.stop_gradient(error)
+        return error + weight * batch.mean(jnp.mean(jnp.square(batch.extra["outcomes"] - forecast), axis=1))
 
     def init(self, agent: Agent, example: Rollout) -> ReplayState:
         return ReplayState(super().init(agent, example), ReplayBuffer.empty(example, self.buffer_size))
@@ -90,3 +85,22 @@ class PenaltyPPOReplay(ReplaySettings, FirstOrder):
         # No rule adapts during the warm-up, when it would mistake the still actor for one that is held back too hard.
         adapted = jax.tree.map(lambda new, old: jnp.where(warmed_up, new, old), descent.adapted, state.descent.adapted)
         return agent, ReplayState(descent._replace(adapted=adapted), buffer), metrics
+
+
+def outcomes_of(agent: Agent, rollout: Rollout) -> Float[Array, "n outcome"] | None:
+    """Each step's reward and change in the features, standardised. None for a critic that makes no forecast."""
+    if getattr(agent.critic, "forecaster", None) is None:
+        return None
+    rows = to_rows(agent, (rollout.reward, rollout.observation, rollout.final_observation))
+    before, after = (agent.policy.encoder(view) for view in rows[1:])
+    weight = row_weights(agent, rollout)
+    changes = None if before is None or after is None else jax.vmap(_change, (1, 1, None), 1)(before, after, weight)
+    return jax.vmap(standardise, (1, None), 1)(side_by_side(rows[0][:, None], changes), weight)
+
+
+def _change(before: Rows, after: Rows, weight: Rows) -> Rows:
+    """0 for a feature such as a clock, whose change varies by rounding alone. Standardised, that would be noise."""
+    # A jump to or from a far outlier cannot be forecast, and would drown every other change.
+    change = jnp.where(jnp.maximum(jnp.abs(before), jnp.abs(after)) > 2 * KNEE, 0, after - before)
+    size = weighted_mean(jnp.square(jnp.where(weight > 0, before, 0)), weight)
+    return jnp.where(weighted_variance(change, weight) > _ROUNDING**2 * size, change, 0)

@@ -14,9 +14,8 @@ from upswing.algorithms.algorithm import Algorithm
 from upswing.core.spaces import Arrays
 from upswing.learning.stages import Context, Proceed
 from upswing.maths.statistics import Moments
-from upswing.networks.agent import Agent
+from upswing.networks.agent import Agent, can_rewrite_inputs, rewrite_inputs, scale_values
 from upswing.networks.encoder import side_by_side
-from upswing.networks.rewrite import can_rewrite_inputs, rewrite_inputs, scale_values
 
 # The limits keep a rollout in which next to nothing varies from blowing up its noise.
 _FINEST_FEATURE, _FINEST_REWARD = 1 / 10, 1 / 30

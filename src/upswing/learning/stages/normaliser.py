@@ -13,9 +13,8 @@ from upswing.core.spaces import Arrays
 from upswing.core.stored import stored
 from upswing.learning.outliers import worst_readings
 from upswing.learning.stages import Context, Proceed
-from upswing.networks.agent import Agent
+from upswing.networks.agent import Agent, can_rewrite_inputs, rewrite_inputs
 from upswing.networks.encoder import Encoder
-from upswing.networks.rewrite import can_rewrite_inputs, rewrite_inputs
 
 
 @stored()

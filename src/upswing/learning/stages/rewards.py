@@ -10,9 +10,8 @@ from upswing.learning.stages import Context, Proceed
 from upswing.learning.stages.focus import reward_unit
 from upswing.maths.outliers import HEADROOM, RewardLimit, cut_rewards
 from upswing.maths.returns import RewardScaler
-from upswing.networks.agent import Agent
+from upswing.networks.agent import Agent, scale_values
 from upswing.networks.layers import Builder
-from upswing.networks.rewrite import scale_values
 
 
 def clip_rewards(state: None, context: Context, proceed: Proceed) -> tuple[None, Context]:
