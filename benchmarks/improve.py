@@ -30,6 +30,9 @@ PLANTS = {
     "motor": ("examples/motor.py", "CurrentPI"),
 }
 """The motor needs gym-electric-motor."""
+SHORTER = {"motor": {"steps": 60_000}}
+FIRST_SEEDS = {"Servers": 5, "Battery": 5}
+"""Seeds 0 to 4 of these two informed the rule for discrete actions."""
 
 
 def dearest_tenth(folder: Path) -> float:
@@ -75,5 +78,6 @@ if __name__ == "__main__":
     print("|" + " --- |" * 6)
     for plant in sys.argv[1:] or PLANTS:
         env, controller = (f"{ROOT / PLANTS[plant][0]}:{name}" for name in (plant, PLANTS[plant][1]))
-        results = [measure(env, controller, seed, RUNS / plant / f"seed-{seed}") for seed in range(SEEDS)]
+        seeds, own = [FIRST_SEEDS.get(plant, 0) + index for index in range(SEEDS)], SHORTER.get(plant, {})
+        results = [measure(env, controller, seed, RUNS / plant / f"seed-{seed}", **own) for seed in seeds]
         print(row(plant, results), flush=True)
