@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import subprocess
-import sys
 from dataclasses import dataclass
 
 import equinox as eqx
@@ -255,8 +253,3 @@ def test_forward_mode_derivatives_pass_through_the_networks(sizes):
     found = jax.jit(lambda: jax.jvp(values, (agent.critic,), (tangent,))[1])()
     sides = [forward(unflatten(agent.critic, flatten(agent.critic) + s * direction), states) for s in (1e-6, -1e-6)]
     assert_allclose(found, np.subtract(*sides)[:, 0] / 2e-6, atol=1e-4)
-
-
-def test_optax_is_not_imported_until_an_optimiser_needs_it():
-    code = "import sys, upswing.cli.main, upswing.training.train; sys.exit('optax' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

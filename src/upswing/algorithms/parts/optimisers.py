@@ -1,11 +1,12 @@
 """Optimising an agent's parameters with Adam on one flat vector, or with any Optax optimiser on each part."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree, Scalar, ScalarLike
 
@@ -17,23 +18,12 @@ from upswing.maths.trust_region import Vector
 from upswing.networks.agent import PARTS, Agent
 from upswing.settings.algorithms import AlgorithmSettings
 
-if TYPE_CHECKING:
-    import optax
-
-_MEAN_DECAY, _SQUARE_DECAY = 0.9, 0.999
-_MOST_STEPS = 2**30
-
-
-@stored("mean", "square", steps="count")
-class AdamState(NamedTuple):
-    steps: Array
-    """One count, or one for each part."""
-    mean: Vector
-    square: Vector
+AdamState: TypeAlias = optax.ScaleByAdamState
+stored("count", mu="mean", nu="square")(AdamState)
 
 
 def adam_state(parameters: Vector) -> AdamState:
-    return AdamState(jnp.zeros((), jnp.int32), jnp.zeros_like(parameters), jnp.zeros_like(parameters))
+    return optax.scale_by_adam().init(parameters)
 
 
 def clip_norm(gradient: Vector, max_norm: ScalarLike | None) -> Vector:
@@ -43,23 +33,11 @@ def clip_norm(gradient: Vector, max_norm: ScalarLike | None) -> Vector:
 
 
 def adam_step(
-    parameters: Vector,
-    gradient: Vector,
-    state: AdamState,
-    rate: ScalarLike,
-    epsilon: ScalarLike,
-    by_parameter: Callable[[Array], Array] = lambda x: x,
+    parameters: Vector, gradient: Vector, state: AdamState, rate: ScalarLike, epsilon: ScalarLike
 ) -> tuple[Vector, AdamState]:
-    """θ − α·m̂ / (√v̂ + ε) (Kingma and Ba 2015), arranged so that each parameter costs one root and one division.
-
-    Each parameter may have its own learning rate α. If each part has a count, `by_parameter` spreads the parts' values.
-    """
-    count = jnp.minimum(state.steps, _MOST_STEPS) + 1
-    mean = _MEAN_DECAY * state.mean + (1 - _MEAN_DECAY) * gradient
-    square = _SQUARE_DECAY * state.square + (1 - _SQUARE_DECAY) * gradient * gradient
-    root = jnp.sqrt(1 - _SQUARE_DECAY ** jnp.float32(count))
-    size = rate * by_parameter(root / (1 - _MEAN_DECAY ** jnp.float32(count)))
-    return parameters - size * mean / (jnp.sqrt(square) + epsilon * by_parameter(root)), AdamState(count, mean, square)
+    """θ − α·m̂ / (√v̂ + ε) (Kingma and Ba 2015). Each parameter may have its own learning rate α."""
+    direction, state = optax.scale_by_adam(eps=epsilon).update(gradient, state)
+    return parameters - rate * direction, state
 
 
 class Parameters:
@@ -103,16 +81,17 @@ class FlatAdam(NamedTuple):
 
     def init(self) -> AdamState:
         state = adam_state(self.parameters.vector)
-        return state._replace(steps=jnp.zeros(len(self.parameters.names), jnp.int32)) if self.pausable else state
+        return state._replace(count=jnp.zeros(len(self.parameters.names), jnp.int32)) if self.pausable else state
 
     def step(self, state: AdamState, step: Step) -> tuple[Vector, AdamState]:
         rate, limit, epsilon = self._by_part(step.rates), self.settings.max_grad_norm, self.settings.adam_epsilon
         if not self.pausable:
             return adam_step(step.vector, clip_norm(step.gradient, limit), state, rate, epsilon)
         gradient = clip_norm(step.gradient * (rate > 0), limit)
-        vector, moved = adam_step(step.vector, gradient, state, rate, epsilon, lambda x: self._by_part(list(x)))
-        count = jnp.where(jnp.array(step.rates) > 0, moved.steps, state.steps)
-        return vector, AdamState(count, *_where(rate > 0, moved[1:], state[1:]))
+        each = [adam_step(step.vector, gradient, state._replace(count=count), rate, epsilon) for count in state.count]
+        moments = _where(rate > 0, each[0][1][1:], state[1:])
+        counts = state.count + (jnp.array(step.rates) > 0)
+        return self._by_part([vector for vector, _ in each]), AdamState(counts, *moments)
 
     def _by_part(self, values: Sequence[ScalarLike]) -> Array:
         """For each parameter, the value of its part. It stays a scalar if all the parts have the same one."""
@@ -132,16 +111,13 @@ class OptaxByPart(NamedTuple):
 
     settings: AlgorithmSettings
     parameters: Parameters
-    make: Callable[[ScalarLike], "optax.GradientTransformation"]
+    make: Callable[[ScalarLike], optax.GradientTransformation]
 
     def init(self) -> dict[str, PyTree]:
         parts = zip(self.parameters.names, self.parameters.trees, strict=True)
         return {name: self.make(self.settings.learning_rate).init(x) for name, x in parts if jax.tree.leaves(x)}
 
     def step(self, state: dict[str, PyTree], step: Step) -> tuple[Vector, dict[str, PyTree]]:
-        # Imported here, because it would add 3% to a short run that uses the default.
-        import optax
-
         before, gradients = self.parameters.unflatten(step.vector), self.parameters.unflatten(step.gradient)
         moves = [jnp.greater(rate, 0) for rate in step.rates]
         moving = [_where(x, own, jax.tree.map(jnp.zeros_like, own)) for x, own in zip(moves, gradients, strict=True)]
