@@ -27,9 +27,7 @@ def adam_state(parameters: Vector) -> AdamState:
 
 
 def clip_norm(gradient: Vector, max_norm: ScalarLike | None) -> Vector:
-    if max_norm is None:
-        return gradient
-    return gradient * (max_norm / jnp.maximum(jnp.sqrt(gradient @ gradient), max_norm))
+    return gradient if max_norm is None else optax.clip_by_global_norm(max_norm).update(gradient, ())[0]
 
 
 def adam_step(
