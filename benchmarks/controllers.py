@@ -13,7 +13,7 @@ from upswing.core.seeding import Stream, env_seeds, stream_key
 
 _ROOT = Path(__file__).resolve().parents[1]
 _THERMOSTAT = _ROOT / "examples" / "thermostat.py"
-_OWN, _UNSEEN = (_ROOT / "benchmarks" / f"{kind}_envs.py" for kind in ("development", "unseen"))
+_OWN, _UNSEEN = "upswing.envs.tasks.plants", "upswing.envs.tasks.held_out_plants"
 
 # Each env's controller, and a first guess at its gains.
 CONTROLLERS = {

@@ -23,10 +23,10 @@ SEEDS, STEPS, EPISODES, SCORING_SEED = 5, 299_008, 200, 1000
 PLANTS = {
     "Reactor": ("examples/reactor.py", "CascadePI"),
     "Thermostat": ("examples/thermostat.py", "proportional"),
-    "Reservoir": ("benchmarks/unseen_envs.py", "linear_release"),
-    "Servers": ("benchmarks/unseen_envs.py", "track_load"),
-    "Ship": ("benchmarks/unseen_envs.py", "autopilot"),
-    "Battery": ("benchmarks/unseen_envs.py", "buy_low"),
+    "Reservoir": ("src/upswing/envs/tasks/held_out_plants.py", "linear_release"),
+    "Servers": ("src/upswing/envs/tasks/held_out_plants.py", "track_load"),
+    "Ship": ("src/upswing/envs/tasks/held_out_plants.py", "autopilot"),
+    "Battery": ("src/upswing/envs/tasks/held_out_plants.py", "buy_low"),
     "motor": ("examples/motor.py", "CurrentPI"),
 }
 """The motor needs gym-electric-motor."""

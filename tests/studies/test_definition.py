@@ -2,6 +2,10 @@ import gymnasium
 import pytest
 
 from upswing.core.errors import SettingError
+from upswing.settings.algorithms import ReplaySettings
+from upswing.settings.fields import settings_of
+from upswing.settings.run import NetworkSettings
+from upswing.storage.config_file import read_toml
 from upswing.studies.definition import PUBLISHED, read_study
 
 TEXT = """envs = ["Pendulum-v1", "CartPole-v1"]
@@ -133,8 +137,19 @@ def test_a_mistake_is_named(tmp_path, old, new, words):
         read(tmp_path, TEXT.replace(old, new))
 
 
+def test_the_suite_has_two_halves_that_share_no_task_and_sets_nothing_that_learns():
+    halves = {half: read_toml(PUBLISHED / f"suite-{half}.toml")["envs"] for half in ("development", "held-out")}
+    assert not set(halves["development"]) & set(halves["held-out"])
+    for half, envs in halves.items():
+        installed = [env for env in envs if not env.startswith(("shimmy:", "popgym:"))]
+        study = read_study(f"suite-{half}", {"envs": installed})
+        assert {variant for _, variant in study.recipes} > {"penalty-ppo", "replay", "random", "zero"}
+        given = {name for recipe in study.recipes.values() for name in recipe.config.given}
+        assert not given & {*settings_of(ReplaySettings), *settings_of(NetworkSettings)}
+
+
 def test_the_built_in_studies_have_their_published_size():
-    studies = {file.stem: read_study(file.stem, {}) for file in PUBLISHED.glob("*.toml")}
+    studies = {file.stem: read_study(file.stem, {}) for file in PUBLISHED.glob("*.toml") if "suite" not in file.stem}
     sizes = {name: (len(study.recipes), len(study.seeds)) for name, study in studies.items()}
     assert (sizes["surrogates"], sizes["penalty-ppo-paper"]) == ((7 * 11, 3), (3, 20))
     configs = [recipe.config for one in studies.values() for recipe in one.recipes.values()]

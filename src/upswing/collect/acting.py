@@ -8,7 +8,7 @@ import numpy as np
 from upswing.collect.controlling import ControllerPlayer
 from upswing.core.spaces import MEMORY, Arrays, Layout, centred
 from upswing.envs.contract import Flags, GroupArrays, Step, Transition, combined
-from upswing.envs.random_actions import random_actions
+from upswing.envs.random_actions import random_actions, zero_actions
 from upswing.networks.history import History
 
 KeyData = tuple[int, int]
@@ -43,6 +43,13 @@ class RandomPlayer:
 
     def observe(self, transition: Transition, active: Flags | None = None) -> None:
         self.view = transition.observation
+
+
+class ZeroPlayer(RandomPlayer):
+    """Does nothing: it takes the legal action that is nearest 0."""
+
+    def act(self, key: KeyData) -> Arrays:
+        return zero_actions(self._actions, self.view)
 
 
 class HostPolicy(NamedTuple):

@@ -8,13 +8,14 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, PyTree
 
-from upswing.collect.acting import KEY, NOISE, SAMPLE, HostPolicy, Player, PolicyPlayer, RandomPlayer
+from upswing.collect.acting import KEY, NOISE, SAMPLE, HostPolicy, Player, PolicyPlayer, RandomPlayer, ZeroPlayer
 from upswing.collect.controlling import ControllerPlayer
 from upswing.collect.translation import Translation, translate
 from upswing.core.clock import Clock
 from upswing.core.controllers import Controller, controller_inputs
 from upswing.core.errors import SettingError
 from upswing.core.programs import Program, as_key
+from upswing.core.references import RANDOM
 from upswing.core.rollout import Rollout
 from upswing.core.spaces import MEMORY, Arrays
 from upswing.envs.groups import OPPONENT, AgentGroups
@@ -114,7 +115,8 @@ class PlayerFactory:
         own: dict[str, Player] = {}
         for name, group in self._groups.learners.items():
             if isinstance(policy, Controller):
-                own[name] = RandomPlayer(group.spec.action) if policy.is_random else self._controller(name, policy)
+                plain = RandomPlayer if policy.name == RANDOM else ZeroPlayer
+                own[name] = plain(group.spec.action) if policy.is_built_in else self._controller(name, policy)
             else:
                 own[name] = self._player(name, self._policy_of(policy, name), sample)
         return {**own, **self.opponents(opponent)}

@@ -28,7 +28,7 @@ class ControllerError(UpswingError):
 
 @dataclass(frozen=True, eq=False)
 class Controller:
-    """A function, a class with `act`, an instance of one, a reference to any of those, or "random"."""
+    """A function, a class with `act`, an instance of one, a reference to any of those, "random" or "zero"."""
 
     code: object
     may_import: bool = True
@@ -39,8 +39,8 @@ class Controller:
         return references.short_name(_unwrapped(self.code))
 
     @property
-    def is_random(self) -> bool:
-        return isinstance(self.code, str) and self.code == references.RANDOM
+    def is_built_in(self) -> bool:
+        return isinstance(self.code, str) and self.code in (references.RANDOM, references.ZERO)
 
     def load(self) -> Any:
         """The code itself, once it is known to have the form of a controller."""

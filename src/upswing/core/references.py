@@ -19,6 +19,8 @@ from upswing.core.user_files import code_behind, locate, prefer_neighbours, with
 T = TypeVar("T")
 RANDOM = "random"
 """The name of the controller or opponent that takes uniformly random legal actions."""
+ZERO = "zero"
+"""The name of the controller that does nothing: it takes the legal action that is nearest 0."""
 _FILE_MODULE_PREFIX = "_upswing_file_"
 _UNNAMED_PREFIX = "<python object "
 _imported: dict[Path, tuple[dict[Path, bytes], ModuleType]] = {}

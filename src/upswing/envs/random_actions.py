@@ -1,4 +1,4 @@
-"""Uniformly random legal actions."""
+"""Legal actions that need no policy: uniformly random ones, and those nearest 0."""
 
 import numpy as np
 
@@ -16,14 +16,30 @@ def random_actions(layout: Layout, observation: Arrays, rng: np.random.Generator
     lanes = len(next(iter(observation.values())))
     if MASK not in observation:
         return {leaf.name: _draw(leaf, lanes, rng) for leaf in layout.leaves}
-    scores = np.split(observation[MASK] + rng.random((lanes, layout.options)), np.cumsum(layout.choices)[:-1], axis=1)
-    chosen = (score.argmax(axis=1) for score in scores)
-    actions = {leaf.name: _draw(leaf, lanes, rng) for leaf in layout.leaves}
-    for leaf in layout.leaves:
-        if leaf.discrete:
-            values = np.stack([low + next(chosen) for low in leaf.low], axis=1)
-            actions[leaf.name] = values.astype(leaf.dtype).reshape(lanes, *leaf.shape)
-    return actions
+    chosen = _best_options(layout, observation[MASK] + rng.random((lanes, layout.options)))
+    return {leaf.name: _draw(leaf, lanes, rng) for leaf in layout.leaves} | chosen
+
+
+def zero_actions(layout: Layout, observation: Arrays) -> Arrays:
+    """The action nearest 0 for each row of `observation`, within its mask if it has one."""
+    lanes = len(next(iter(observation.values())))
+    nearest = {x.name: np.clip(0, x.low, x.high).astype(x.dtype).reshape(1, *x.shape) for x in layout.leaves}
+    actions = {name: action.repeat(lanes, axis=0) for name, action in nearest.items()}
+    if MASK not in observation:
+        return actions
+    ranges = (pair for leaf in layout.leaves if leaf.discrete for pair in zip(leaf.low, leaf.high, strict=True))
+    distance = np.abs(np.concatenate([np.arange(low, high + 1) for low, high in ranges]))
+    return actions | _best_options(layout, np.where(observation[MASK], -distance, -np.inf))
+
+
+def _best_options(layout: Layout, scores: np.ndarray) -> Arrays:
+    """The discrete leaves, with the option of the highest score in each choice. `scores` is laid out like a mask."""
+    chosen = (score.argmax(axis=1) for score in np.split(scores, np.cumsum(layout.choices)[:-1], axis=1))
+    return {
+        leaf.name: np.stack([low + next(chosen) for low in leaf.low], 1).astype(leaf.dtype).reshape(-1, *leaf.shape)
+        for leaf in layout.leaves
+        if leaf.discrete
+    }
 
 
 def _draw(leaf: Leaf, lanes: int, rng: np.random.Generator) -> np.ndarray:

@@ -26,7 +26,7 @@ from upswing.settings.fields import parse_group, settings_of
 from upswing.settings.run import EnvSettings
 from upswing.storage.config_file import read_config
 from upswing.storage.policy_file import load_policy, policy_path
-from upswing.storage.run_folder import CONFIG, summary_so_far
+from upswing.storage.run_folder import CONFIG, POLICY, summary_so_far
 
 INHERITED_SETTINGS = {
     "env_kwargs",
@@ -84,10 +84,10 @@ def load_player(player: PlayerLike, allow_code: bool, corrected: object = None) 
     if isinstance(player, Playable):
         return player, {}
     is_named = isinstance(player, str) and references.is_reference(player) and not Path(player).expanduser().exists()
-    is_random = isinstance(player, str) and player == references.RANDOM
-    if is_named or is_random or callable(player) or hasattr(player, "act"):
+    is_built_in = Controller(player).is_built_in and not Path(str(player), POLICY).exists()
+    if is_named or is_built_in or callable(player) or hasattr(player, "act"):
         controller = Controller(references.anchor(player))
-        if not is_random:
+        if not is_built_in:
             controller.load()
         return controller, {}
     if not isinstance(player, str | os.PathLike):

@@ -44,7 +44,7 @@ class ControllerConfig(Config):
         given = {name: value for name, value in settings.items() if name in SCORING_SETTINGS}
         given |= {"num_envs": 1} if str(settings.get("num_envs")) == "1" else {}
         controller = Controller(references.anchor(given.pop("controller")))
-        if not controller.is_random:
+        if not controller.is_built_in:
             controller.load()
         config = resolve_config(given | {"preset": False})
         if not config.run.score_episodes:

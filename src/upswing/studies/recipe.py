@@ -40,7 +40,7 @@ class Recipe:
         references.load(config.network.network)
         named_code(config)
         for source in (config.values().get(name) for name in ("improve", "imitate")):
-            if not (source is None or log_files(source) or Controller(source).is_random):
+            if not (source is None or log_files(source) or Controller(source).is_built_in):
                 Controller(source).load()
         return cls(config, data)
 

@@ -78,8 +78,8 @@ def open_source(config: Config, env: OpenEnv) -> Controller | StepLog:
         if len(log.starts) < _LEAST_ROWS:
             raise SettingError(f"{source} has {len(log.starts)} usable rows, and imitate needs {_LEAST_ROWS} or more.")
         return log
-    if (controller := Controller(source)).is_random:
-        raise SettingError("imitate cannot be random, which is how a run starts anyway. Name a controller or a log.")
+    if (controller := Controller(source)).is_built_in:
+        raise SettingError(f"imitate cannot be {source}, which has nothing to teach. Name a controller or a log.")
     controller.load()
     return controller
 

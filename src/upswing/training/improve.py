@@ -42,8 +42,8 @@ _TOLERATED_LOSS = 0.01
 def refuse_misfits(network: NetworkSettings, env: EnvSettings) -> None:
     if env.critic_keys:
         raise SettingError("critic_keys would hide readings from the controller too, so it does not work with improve.")
-    if (controller := Controller(network.improve)).is_random:
-        raise SettingError("random cannot be corrected. Give improve a controller of your own, or leave it out.")
+    if (controller := Controller(network.improve)).is_built_in:
+        raise SettingError(f"{controller.name} cannot be corrected. Give improve your own controller, or leave it out.")
     if isinstance(network.improve, str) and not references.is_reference(network.improve):
         raise SettingError(
             f"improve takes a controller as file.py:Name, and not '{network.improve}'. "

@@ -1,4 +1,4 @@
-"""Simulators that had no part in choosing the defaults. Ship and Battery were written after those were fixed.
+"""Small plants in their own units, each with a controller. They have no part in choosing the defaults.
 
 Each controller's default gains were tuned by Nelder-Mead on 100 episodes.
 """
@@ -92,7 +92,10 @@ class Ship(gymnasium.Env):
         return self._observe(), -(self.off_course**2 + 0.1 * rudder**2), False, self.seconds == 600, {}
 
     def _observe(self) -> dict[str, np.ndarray]:
-        return {"off_course_deg": np.float32(self.off_course)[...], "deg_per_s": np.float32(self.turning)[...]}
+        return {
+            "off_course_deg": np.array(self.off_course, np.float32),
+            "deg_per_s": np.array(self.turning, np.float32),
+        }
 
 
 def autopilot(observation: dict[str, np.ndarray], rudder: float = 2.74, counter_rudder: float = 30.0) -> np.ndarray:
@@ -102,7 +105,7 @@ def autopilot(observation: dict[str, np.ndarray], rudder: float = 2.74, counter_
 class Battery(gymnasium.Env):
     """A week of hourly choices for a 12 kWh home battery: supply the house, rest or charge. The cost is in euros."""
 
-    observation_space = spaces.Box(np.float32([0, 0, 0]), np.float32([23, 12_000, 2000]))
+    observation_space = spaces.Box(0, np.array([23, 12_000, 2000], np.float32))
     action_space = spaces.Discrete(3)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:

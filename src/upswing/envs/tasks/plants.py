@@ -1,4 +1,4 @@
-"""Simulators in their own units. They were at hand while the defaults were chosen."""
+"""Small plants in their own units, each with a controller. The defaults are chosen with their help."""
 
 from typing import Any
 
