@@ -26,6 +26,7 @@ PEERS = {
     "sbx": ["sbx-rl==0.28.0", "stable-baselines3==2.9.2", "torch==2.13.0", _MUJOCO, f"jax=={version('jax')}"],
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9", "six", *(f"{name}=={version(name)}" for name in ("jax", "ml-dtypes"))],
 }
+PEERS["suite"] = [*PEERS["sbx"], "gymnasium[box2d]", "popgym==1.0.7", "shimmy[dm-control]==2.1.0"]
 
 
 def python_for(library: str) -> Path:

@@ -57,6 +57,8 @@ def test_a_config_has_cleanrls_numbers(name, script):
         "normalise_observations": script.continuous,
         "scale_rewards": script.continuous,
         "focus": False,
+        "weigh_features": False,
+        "kl_limit": None,
         "deliver": "last",
     }
     if script.continuous:

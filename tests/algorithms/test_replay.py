@@ -1,5 +1,7 @@
 """penalty-ppo-replay: its buffer, and its surrogate against a float64 NumPy twin."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -27,7 +29,7 @@ from small_runs import stop_at
 
 import upswing
 from upswing.algorithms.parts.batch import Batch
-from upswing.algorithms.replay.algorithm import PenaltyPPOReplay, outcomes_of
+from upswing.algorithms.replay.algorithm import PenaltyPPOReplay, follow_critic, outcomes_of
 from upswing.algorithms.replay.buffer import ReplayBuffer
 from upswing.core.rollout import Rollout
 from upswing.core.spaces import Layout
@@ -122,7 +124,7 @@ def test_the_surrogate_goes_over_every_choice_and_pays_the_critic_nothing(space)
     else:
         choices = [np.full((16, 1), action) for action in range(3)]
         weight = special.softmax(forward(old.policy.actor, states), axis=1).T
-    values = np.array([q_values(agent.critic, space, states, action) for action in choices])
+    values = np.array([q_values(agent.average_critic, space, states, action) for action in choices])
     advantage = values - (weight * values).sum(axis=0)
     spread = np.sqrt((weight * advantage**2).sum(axis=0))
     advantage /= spread + 0.1 * spread.mean()
@@ -153,6 +155,16 @@ def test_the_surrogate_goes_over_every_choice_and_pays_the_critic_nothing(space)
     forecast_weight = 2 * critic_term(agent.critic)
     expected = derivative(lambda critic: critic_term(critic) + forecast_weight * forecast_term(critic), agent.critic)
     assert_allclose(flatten(gradient.critic), 0.3 * expected, atol=1e-4)
+    assert not flatten(gradient.average_critic).any()
+
+
+@pytest.mark.parametrize(("steps", "share"), [(4, 0.1), (48, 0.1), (240, 0.5), (5000, 1)])
+def test_the_average_critic_moves_further_after_a_longer_update(steps, share):
+    old, new = (make_agent(BOX, ALGORITHM.critic_design, seed) for seed in (0, 1))
+    followed = follow_critic(dataclasses.replace(old, critic=new.critic), steps)
+    expected = (1 - share) * flatten(old.critic) + share * flatten(new.critic)
+    assert_allclose(flatten(followed.average_critic), expected, atol=1e-6)
+    assert_array_equal(flatten(followed.critic), flatten(new.critic))
 
 
 @pytest.mark.parametrize("space", [BOX, DISCRETE], ids=["sampled", "exact"])

@@ -1,4 +1,4 @@
-"""Freezing, the target entropy, and the critic's own learning rate, passes and gradient penalty."""
+"""Freezing, the target entropy, the KL limit, and the critic's own learning rate, passes and gradient penalty."""
 
 import dataclasses
 
@@ -11,6 +11,7 @@ from probes import (
     DISCRETE,
     OWN,
     SEPARATE,
+    Match,
     derivative,
     flatten,
     forward,
@@ -18,11 +19,13 @@ from probes import (
     make_rollout,
     samples_of,
     traced,
+    train,
 )
 from scipy import special, stats
 
 import upswing
 from upswing.algorithms.penalty_ppo import PenaltyPPO
+from upswing.algorithms.ppo import PPO
 
 ONE_STEP = {"returns": "monte-carlo", "minibatch_size": 32, "epochs": 1, "max_grad_norm": None, "adam_epsilon": 1e-12}
 PLAIN = PenaltyPPO(**OWN["penalty-ppo"] | SEPARATE | ONE_STEP | {"learning_rate": 0.01, "penalty_rule": "fixed"})
@@ -105,3 +108,27 @@ def test_a_part_that_thaws_takes_a_first_step_of_the_usual_size():
 
     after = freeze_then_step(dataclasses.replace(PLAIN, freeze_actor_above=1e9), AGENT)
     assert_allclose(np.abs(flatten(after.policy.actor) - flatten(AGENT.policy.actor)), 0.01, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("pace", "kl", "limit", "expected"),
+    [
+        (1, 0.125, 0.08, 0.8),
+        (1, 5, 0.08, 0.5),
+        (0.5, 0, 0.08, 0.6),
+        (0.9, 0.01, 0.08, 1),
+        (0.01, 5, 0.08, 0.01),
+        (0.3, 5, None, 1),
+    ],
+)
+def test_the_actors_pace_follows_the_root_of_the_kl_within_bounds(pace, kl, limit, expected):
+    algorithm = PPO(kl_limit=limit).at(0).with_floats({"actor_pace": pace})
+    assert algorithm.adapt(None, None, {"kl": np.float32(kl)}, None) == {"actor_pace": pytest.approx(expected)}
+
+
+def test_kl_limit_brings_large_updates_down_to_it_and_leaves_the_critic_its_rate():
+    free, limited = (train(Match, "ppo", updates=12, learning_rate=0.03, kl_limit=x).metrics for x in (100.0, 0.005))
+    assert set(free["actor_pace"]) == {1} and limited["actor_pace"][-1] < 0.2
+    assert np.median(limited["kl"][6:]) < 0.01 < np.median(free["kl"][6:])
+    rates = PPO(learning_rate=0.01).at(0).with_floats({"actor_pace": 0.25}).phases()["main"].learning_rates
+    assert rates == {"actor": pytest.approx(0.0025)}

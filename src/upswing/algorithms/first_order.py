@@ -75,4 +75,5 @@ class FirstOrder(Algorithm):
         own = {name: x for one in phases.values() for name, x in evaluate_loss(one.loss, agent, measured)[1].items()}
         built_in = {**diagnostics(agent, measured), "gradient_steps": steps.get("main", 0)}
         metrics = join_metrics(own, built_in) | state.adapted
-        return agent, FirstOrderState(optimisers, now.adapt(agent, measured, metrics, adapt_key)), metrics
+        adapted = state.adapted | now.adapt(agent, measured, metrics, adapt_key)
+        return agent, FirstOrderState(optimisers, adapted), metrics

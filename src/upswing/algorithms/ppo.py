@@ -8,7 +8,7 @@ from upswing.algorithms.algorithm import Metrics
 from upswing.algorithms.first_order import FirstOrder
 from upswing.algorithms.parts.batch import Batch
 from upswing.algorithms.parts.phase import Phase
-from upswing.algorithms.parts.proximal import adapt_kl_weight, proximal_phases, surrogate_loss
+from upswing.algorithms.parts.proximal import adapt_to_kl, proximal_phases, surrogate_loss
 from upswing.algorithms.parts.terms import critic_loss
 from upswing.networks.agent import Agent
 from upswing.networks.critics import CriticDesign
@@ -34,4 +34,4 @@ class PPO(PPOSettings, FirstOrder):
         return proximal_phases(self, self.loss, critic_loss)
 
     def adapt(self, agent: Agent, batch: Batch, metrics: Metrics, key: PRNGKeyArray) -> dict[str, Scalar]:
-        return adapt_kl_weight(self, metrics)
+        return adapt_to_kl(self, metrics)

@@ -26,6 +26,7 @@ from upswing.learning.stages.constraints import CostStatistics, Penalties, penal
 from upswing.learning.stages.focus import with_focus
 from upswing.learning.stages.normaliser import update_normaliser
 from upswing.learning.stages.novelty import Novelty, add_novelty_bonus
+from upswing.learning.stages.relevance import judge_relevance, no_evidence
 from upswing.learning.stages.rewards import RewardStatistics, clip_rewards, scale_rewards, shrink_values
 from upswing.maths.returns import RewardScaler
 from upswing.networks.agent import Agent
@@ -44,6 +45,7 @@ STAGES = (
     Stage("novelty", add_novelty_bonus, lambda algorithm: algorithm.novelty_weight is not None, Novelty.create),
     Stage("focus", with_focus, lambda algorithm: algorithm.focus),
     Stage("constraints", penalise_costs, lambda algorithm: False),
+    Stage("relevance", judge_relevance, lambda algorithm: algorithm.weigh_features, no_evidence),
 )
 """From the outermost to the one next to the algorithm's update."""
 

@@ -41,7 +41,7 @@ class Inputs(NamedTuple):
     """For a policy that corrects a controller's discrete action, the logits that favour that action."""
 
 
-@stored("policy", "critic", "privileged", auxiliary_modules="auxiliary")
+@stored("policy", "critic", "privileged", "average_critic", auxiliary_modules="auxiliary")
 class Agent(eqx.Module):
     policy: Policy
     critic: Critic
@@ -50,13 +50,15 @@ class Agent(eqx.Module):
     auxiliary_modules: UserModule
     shared_trunk: bool = eqx.field(static=True)
     memory_span: int = eqx.field(static=True)
+    average_critic: Critic | None = None
 
     @classmethod
     def create(cls, policy: Policy, privileged: Layout, design: CriticDesign, builder: Builder) -> "Agent":
         like = policy.encoder
         encoder = Encoder.create(privileged, like.normalise, like.frames, like.convolve) if privileged.leaves else None
         critic = create_critic(policy, encoder, design, builder)
-        return cls(policy, critic, encoder, UserModule.of({}), design.shared_trunk, builder.settings.memory_span)
+        static = design.shared_trunk, builder.settings.memory_span
+        return cls(policy, critic, encoder, UserModule.of({}), *static, critic if design.averaged else None)
 
     @property
     def auxiliary(self) -> dict[str, PyTree]:
@@ -136,7 +138,11 @@ class Agent(eqx.Module):
     @property
     def feature_readers(self) -> list[Body]:
         """The networks whose first inputs are the policy's features."""
-        return [self.policy.actor.body] if self.shared_trunk else [self.policy.actor.body, self.critic.body]
+        return [self.policy.actor.body, *(() if self.shared_trunk else (critic.body for critic in self.critics))]
+
+    @property
+    def critics(self) -> list[Critic]:
+        return [self.critic, self.average_critic] if self.average_critic else [self.critic]
 
     def centred(self, view: Arrays) -> Arrays:
         """As `Encoder.centred`, for the critic's keys too."""
@@ -178,7 +184,8 @@ class Agent(eqx.Module):
 
 def scale_values(agent: Agent, factor: ScalarLike) -> Agent:
     """The agent whose critic gives `factor` times this one's values."""
-    return eqx.tree_at(lambda a: a.critic.output, agent, jax.tree.map(lambda w: w * factor, agent.critic.output))
+    scaled = [jax.tree.map(lambda array: array * factor, critic.output) for critic in agent.critics]
+    return eqx.tree_at(lambda own: [critic.output for critic in own.critics], agent, scaled)
 
 
 def can_rewrite_inputs(agent: Agent) -> bool:

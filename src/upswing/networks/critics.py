@@ -38,6 +38,8 @@ class CriticDesign(NamedTuple):
     """The widths of normalised layers of its own, in place of layers like the actor's."""
     forecasts: bool = False
     """Whether a critic that takes the action as input also forecasts the reward and the change in the features."""
+    averaged: bool = False
+    """Whether the agent also holds a running average of the critic's weights, which the algorithm keeps up."""
 
 
 class _Layers(eqx.Module):

@@ -18,6 +18,8 @@ from upswing.networks.previous_action import is_previous
 from upswing.networks.vision import ConvEncoder, ImageLeaf, Range
 
 KNEE = 10.0
+# The mean absolute deviation of a dense feature is at least this share of its standard one. A normal one has 0.8.
+_DENSE = 0.7
 # An offset of this many times a reading's spread takes three of float32's seven digits.
 _LARGE_OFFSET = 1024
 Images = tuple[Array, ...]
@@ -29,6 +31,14 @@ def one_hot(indices: Int[Array, "n k"], choices: tuple[int, ...]) -> Float[Array
     owner = np.repeat(np.arange(len(choices)), choices)
     option = np.concatenate([np.arange(count, dtype=np.int32) for count in choices])
     return (jnp.take(indices, owner, axis=1, mode="clip") == option).astype(jnp.float32)
+
+
+def density(absolute_deviation: Float[Array, " d"], moments: Moments) -> Float[Array, " d"]:
+    """1 for a dense feature, and about √p for one that leaves its usual value on a share p of the steps.
+
+    Standardising makes such a feature 1/√p whenever it is present. This factor gives it an ordinary size again.
+    """
+    return jnp.where(moments.variance > 0, jnp.minimum(absolute_deviation * moments.inverse_deviation / _DENSE, 1), 1)
 
 
 def side_by_side(*parts: Array | None) -> Array:
@@ -53,15 +63,20 @@ def sort_leaves(layout: Layout, frames: int, convolve: bool) -> tuple[tuple[Leaf
     return tuple(leaf for leaf in layout.leaves if leaf not in image_leaves), tuple(image_leaves.values())
 
 
-@stored("moments", "ranges", "origins", "tail", "outliers", "focus")
+@stored("moments", "absolute_deviation", "relevance", "ranges", "origins", "tail", "outliers", "focus")
 class Encoder(eqx.Module):
     """The observation normaliser. Its features are the Box leaves, standardised, and then the discrete ones, one-hot.
 
-    Beyond ±10 a standardised feature is compressed, to within ±50. The statistics leave outliers out.
+    Each Box feature is then multiplied by its `gain`. Beyond ±10 it is compressed, to within ±50. The statistics leave
+    outliers out.
     """
 
     moments: Moments
     """The running mean and variance of the Box features."""
+    absolute_deviation: Float[Array, " d"]
+    """Their running mean absolute deviation. Where the features are not weighed, it is their standard deviation."""
+    relevance: Float[Array, " d"]
+    """It is 1, or less for a feature that training has found to be noise."""
     ranges: tuple[Range, ...]
     """The range of each image's pixels."""
     origins: dict[str, Array]
@@ -83,7 +98,8 @@ class Encoder(eqx.Module):
         ranges = tuple(Range.empty(image.channels) for image in image_leaves)
         origins = {leaf.name: np.zeros(leaf.shape, np.float32) for leaf in flat if leaf.working_dtype == np.float64}
         tail, outliers = np.ones((), np.float32), OutlierHistory.empty(moments.mean.size)
-        return cls(moments, ranges, origins, tail, outliers, layout, normalise, frames, convolve)  # type: ignore[arg-type]
+        statistics = moments, np.zeros_like(moments.mean), np.ones_like(moments.mean)
+        return cls(*statistics, ranges, origins, tail, outliers, layout, normalise, frames, convolve)  # type: ignore[arg-type]
 
     @property
     def flat(self) -> tuple[Leaf, ...]:
@@ -96,6 +112,16 @@ class Encoder(eqx.Module):
     @property
     def size(self) -> int:
         return sum(self.frames_of(leaf) * encoded_size([leaf]) for leaf in self.flat)
+
+    @property
+    def gain(self) -> Float[Array, " d"]:
+        """At most 1. It is lower for a feature that is noise, and for one that is sparse or has heavy tails."""
+        return self.relevance * density(self.absolute_deviation, self.moments)
+
+    @property
+    def scale(self) -> Float[Array, " d"]:
+        """What each Box feature is multiplied by, once its mean is subtracted."""
+        return self.gain * self.moments.inverse_deviation
 
     def frames_of(self, leaf: Leaf) -> int:
         return frames_of(leaf, self.frames)
@@ -130,7 +156,7 @@ class Encoder(eqx.Module):
         return side_by_side(*parts) if self.focus is None else (side_by_side(*parts) - self.focus[0]) / self.focus[1]
 
     def is_unusual(self, observation: Arrays) -> Bool[Array, " n"] | None:
-        """Whether any Box feature lies beyond ±10 deviations, or None if none is normalised."""
+        """Whether any Box feature lies beyond ±10 once it is normalised, or None if none is normalised."""
         if not (self.normalise and self.moments.mean.size):
             return None
         return jnp.max(jnp.abs(self._standardised(self.boxes(observation))), axis=1) > KNEE
@@ -148,8 +174,8 @@ class Encoder(eqx.Module):
     def embed_images(self, conv_encoders: Sequence[ConvEncoder], images: Images) -> list[Array]:
         return [conv(x) for conv, x in zip(conv_encoders, self.scaled(images), strict=True)]
 
-    def observe(self, observation: Arrays, valid: Bool[Array, "time lane"]) -> "Encoder":
-        """This encoder with a rollout's observations added to its statistics."""
+    def observe(self, observation: Arrays, valid: Bool[Array, "time lane"], weigh: bool = False) -> "Encoder":
+        """This encoder with a rollout's observations added to its statistics. Without `weigh`, all count as dense."""
         weight = valid.ravel().astype(jnp.float32)
         ranges = tuple(
             own.merge(image.arrange(observation[image.name]), weight)
@@ -161,8 +187,13 @@ class Encoder(eqx.Module):
         boxes = self.boxes(observation)
         usual = self.usual_range(boxes, weight)
         outliers, believed = self.outliers.judge(usual, boxes.reshape(*valid.shape, -1), valid)
-        moments = self.moments.merge(usual.without_outliers(boxes, believed), weight)
-        return dataclasses.replace(observed, moments=moments, outliers=outliers)
+        kept = usual.without_outliers(boxes, believed)
+        moments = self.moments.merge(kept, weight)
+        absolute = jnp.sqrt(moments.variance)
+        if weigh:
+            excess = jnp.where(valid.reshape(-1, 1), jnp.abs(kept - moments.mean) - self.absolute_deviation, 0)
+            absolute = self.absolute_deviation + weight @ excess / jnp.maximum(moments.seen, 1)
+        return dataclasses.replace(observed, moments=moments, absolute_deviation=absolute, outliers=outliers)
 
     def usual_range(self, boxes: Float[Array, "n d"], weight: Float[Array, " n"]) -> UsualRange:
         """Two deviations around the mean so far. A first rollout is judged by its own quartiles."""
@@ -187,5 +218,4 @@ class Encoder(eqx.Module):
         return [name for name in dict.fromkeys(names) if name not in varied]
 
     def _standardised(self, boxes: Float[Array, "n d"]) -> Float[Array, "n d"]:
-        z = (boxes - self.moments.mean) * self.moments.inverse_deviation
-        return compress(z, -KNEE, KNEE, self.tail)
+        return compress((boxes - self.moments.mean) * self.scale, -KNEE, KNEE, self.tail)

@@ -52,6 +52,7 @@ class AlgorithmSettings:
     scale_rewards: bool = setting(True, "Divide rewards by the running deviation of the discounted return.")
     clip_rewards: bool = setting(False, "Learn from each reward's sign. Reported returns stay raw.")
     focus: bool = setting(True, "upswing's own: for each update, standardise features and rewards over its rollout.")
+    weigh_features: bool = setting(True, "upswing's own: turn down features that are sparse, or prove to be noise.")
     normalise_advantages: bool = setting(True, "Give advantages zero mean and unit variance.")
     entropy_weight: float = setting(0.0, "The weight of the entropy bonus.", at_least=0)
     noise_correlation: float | None = setting(
@@ -100,11 +101,17 @@ class AlgorithmSettings:
 class ProximalSettings(AlgorithmSettings):
     """ppo, penalty-ppo and penalty-ppo-replay"""
 
+    actor_pace: ClassVar[float] = 1.0
+    """The share of `learning_rate` that the actor takes. It is adapted to keep `kl_limit`, and is not a setting."""
+
     surrogate: Code = setting("clip", "clip, kl-adaptive, kl-fixed, none, or your own function.")
     clip_range: float = setting(0.2, "The clipped surrogate's ε.", at_least=0)
     kl_weight: float = setting(1.0, "β, the KL penalty's weight; kl-adaptive starts from it.", at_least=0)
     adaptive_kl_target: float = setting(0.01, "The KL that kl-adaptive steers towards.", above=0)
     target_kl: float | None = setting(None, "End an update after the epoch in which the KL passes this.", above=0)
+    kl_limit: float | None = setting(
+        0.08, "upswing's own: slow the actor while its updates pass this KL; none for never.", above=0
+    )
     shared_trunk: bool = setting(False, "The critic reads the actor's hidden layers.")
     target_entropy: float | None = setting(
         None, "Hold each action's entropy at or above this level, where 1 is a uniform policy's.", above=0, at_most=1
@@ -114,7 +121,7 @@ class ProximalSettings(AlgorithmSettings):
 
     @property
     def adaptive(self) -> tuple[str, ...]:
-        return ("kl_weight",) if self.surrogate == "kl-adaptive" else ()
+        return ("actor_pace", "kl_weight") if self.surrogate == "kl-adaptive" else ("actor_pace",)
 
     def validate(self) -> None:
         super().validate()
@@ -203,7 +210,7 @@ class ReplaySettings(PenaltySettings):
     healthy_clip_fraction: ClassVar[float] = 0.7
 
     rollout_steps: int = inherited(PenaltySettings, "rollout_steps", 16)
-    gamma: float = inherited(PenaltySettings, "gamma", Schedule("linear:0.992:0.997"))
+    gamma: float = inherited(PenaltySettings, "gamma", Schedule("linear:0.99:0.997"))
     gae_lambda: float = inherited(PenaltySettings, "gae_lambda", 0.7)
     focus: bool = inherited(PenaltySettings, "focus", False)
     learning_rate: float = inherited(PenaltySettings, "learning_rate", Schedule("linear:6e-4:0"))
@@ -212,9 +219,10 @@ class ReplaySettings(PenaltySettings):
     )
     epochs: int = inherited(PenaltySettings, "epochs", 1)
     minibatch_size: int = inherited(PenaltySettings, "minibatch_size", 256)
+    kl_limit: float | None = inherited(PenaltySettings, "kl_limit", None)
     max_grad_norm: float | None = inherited(PenaltySettings, "max_grad_norm", None)
     adam_epsilon: float = inherited(PenaltySettings, "adam_epsilon", 1e-8)
-    target_entropy: float | None = inherited(PenaltySettings, "target_entropy", Schedule("exponential:1:0.2"))
+    target_entropy: float | None = inherited(PenaltySettings, "target_entropy", Schedule("exponential:0.6:0.2"))
     value_samples: int = inherited(PenaltySettings, "value_samples", 0)
     penalty_rule: Literal["gradients", "losses", "fixed"] = inherited(PenaltySettings, "penalty_rule", "fixed")
     update_ratio: int = setting(96, "Samples replayed for each new one: more CPU, for fewer env steps.", at_least=1)
@@ -229,7 +237,7 @@ class ReplaySettings(PenaltySettings):
     )
     critic_sizes: tuple[int, ...] = setting((128, 128), "Widths of the critic's hidden layers.", at_least=1)
     forecast_weight: float | None = setting(
-        10.0,
+        20.0,
         "The weight of the critic's forecast of each step, against its TD error; none for no forecast.",
         at_least=0,
     )

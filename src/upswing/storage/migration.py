@@ -18,7 +18,11 @@ _FORMER_NAMES = (
     (".optimisers.main.", ".critic."),
 )
 # With these at 0 an encoder subtracts no origin and clips at ±10, as it did in version 1.
-_ZERO_IF_ABSENT = re.compile(r"\.(encoder|privileged)\.(origins\.|tail$|outliers\.)|\.rewards\.limit\.open_window$")
+_ZERO_IF_ABSENT = re.compile(
+    r"\.(encoder|privileged)\.(origins\.|tail$|outliers\.)|\.rewards\.limit\.open_window$|\.stages\.relevance$"
+)
+# Version 1 weighed no feature. That is a relevance of 1, and an absolute deviation as large as the standard one.
+_RELEVANCE, _ABSOLUTE = (".encoder.relevance", ".privileged.relevance"), ".absolute_deviation"
 _REWARD_LIMIT = ".stages.rewards.limit.largest"
 
 
@@ -43,6 +47,12 @@ def _from_version_1(tensors: Tensors, wanted: Tensors) -> Tensors:
             migrated[name] = _adam_steps(migrated.pop(found), like)
         elif _ZERO_IF_ABSENT.search(name):
             migrated[name] = np.zeros_like(like)
+        elif ".average_critic." in name and (critic := own.replace(".average_critic.", ".critic.")) in tensors:
+            migrated[name] = tensors[critic]
+        elif name.endswith((*_RELEVANCE, ".adapted.actor_pace")):
+            migrated[name] = np.ones_like(like)
+        elif name.endswith(_ABSOLUTE) and (variance := own.replace(_ABSOLUTE, ".moments.variance")) in tensors:
+            migrated[name] = np.sqrt(tensors[variance])
         elif (variance := own.replace(_REWARD_LIMIT, ".rewards.moments.variance")) in tensors:
             migrated[name] = np.full_like(like, np.sqrt(tensors[variance][0]))
     return migrated

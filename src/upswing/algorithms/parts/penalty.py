@@ -12,7 +12,7 @@ from upswing.algorithms.first_order import FirstOrder
 from upswing.algorithms.parts.batch import Batch
 from upswing.algorithms.parts.optimisers import Parameters
 from upswing.algorithms.parts.phase import Phase, minibatches
-from upswing.algorithms.parts.proximal import adapt_kl_weight, proximal_phases
+from upswing.algorithms.parts.proximal import adapt_to_kl, proximal_phases
 from upswing.algorithms.parts.terms import critic_loss
 from upswing.maths.statistics import weighted_variance
 from upswing.maths.surrogates import band_factor
@@ -61,7 +61,7 @@ class Penalised(PenaltySettings, FirstOrder):
 
     def adapt(self, agent: Agent, batch: Batch, metrics: Metrics, key: PRNGKeyArray) -> dict[str, Scalar]:
         """Halve λ when the critic's term outweighs the actor's by 1.5, and double it in the opposite case."""
-        adapted = adapt_kl_weight(self, metrics)
+        adapted = adapt_to_kl(self, metrics)
         if self.penalty_rule == "fixed":
             return adapted
         if self.penalty_rule == "losses":

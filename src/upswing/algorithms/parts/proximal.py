@@ -1,10 +1,10 @@
-"""What the three forms of PPO share: the surrogate loss, the rule for the KL penalty's weight, and the phases."""
+"""What the three forms of PPO share: the surrogate loss, the rules that follow the KL, and the phases."""
 
 import inspect
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jaxtyping import Array, Scalar
+from jaxtyping import Array, Scalar, ScalarLike
 
 from upswing.algorithms.algorithm import Metrics
 from upswing.algorithms.parts.batch import Samples
@@ -22,6 +22,7 @@ _SURROGATES: dict[str, Callable[..., Array]] = {
     "none": plain_surrogate,
 }
 _KL_WEIGHT_BOUND = 2.0**20
+_PACE_CHANGE, _SLOWEST_PACE = (0.5, 1.2), 0.01
 # Advantages are standardised, so one weight suits every env. It leaves a shortfall of a few hundredths of a nat.
 _ENTROPY_SHORTFALL_WEIGHT = 5.0
 
@@ -50,14 +51,26 @@ def surrogate_loss(
     return loss, metrics
 
 
-def adapt_kl_weight(settings: ProximalSettings, metrics: Metrics) -> dict[str, Scalar]:
-    """For `kl-adaptive`: double β after an update whose KL was well over its target, and halve it if well under."""
-    if "kl_weight" not in settings.adaptive:
-        return {}
-    weight = settings.kl_weight * band_factor(metrics["kl"], settings.adaptive_kl_target)
+def adapt_to_kl(settings: ProximalSettings, metrics: Metrics) -> dict[str, Scalar]:
+    """The next update's value of each adaptive setting that follows the KL."""
+    rules = {"kl_weight": _next_kl_weight, "actor_pace": _next_actor_pace}
+    return {name: rule(settings, metrics["kl"]) for name, rule in rules.items() if name in settings.adaptive}
+
+
+def _next_kl_weight(settings: ProximalSettings, kl: ScalarLike) -> Scalar:
+    """Double β after an update whose KL was well over its target, and halve it if well under."""
+    weight = settings.kl_weight * band_factor(kl, settings.adaptive_kl_target)
     # An actor that is held still has no KL, whatever β is.
     weight = jnp.where(settings.learning_rate > 0, weight, settings.kl_weight)
-    return {"kl_weight": jnp.clip(weight, 1 / _KL_WEIGHT_BOUND, _KL_WEIGHT_BOUND)}
+    return jnp.clip(weight, 1 / _KL_WEIGHT_BOUND, _KL_WEIGHT_BOUND)
+
+
+def _next_actor_pace(settings: ProximalSettings, kl: ScalarLike) -> Scalar:
+    """The KL grows with the square of a step. As a policy narrows, steps of one size would move it ever further."""
+    if settings.kl_limit is None:
+        return jnp.float32(1)
+    factor = jnp.sqrt(settings.kl_limit / jnp.maximum(kl, 1e-12))
+    return jnp.clip(settings.actor_pace * jnp.clip(factor, *_PACE_CHANGE), _SLOWEST_PACE, 1)
 
 
 def proximal_phases(
@@ -65,7 +78,7 @@ def proximal_phases(
 ) -> dict[str, Phase]:
     """Any `critic_epochs` on the critic's term alone, and then the whole loss until the KL passes any `target_kl`."""
     rates = {} if settings.critic_learning_rate is None else {"critic": settings.critic_learning_rate}
-    limit = settings.target_kl
+    rates["actor"], limit = settings.actor_pace * settings.learning_rate, settings.target_kl
     stop = None if limit is None else lambda agent, batch: mean_kl(agent, batch) > limit
     main = Phase(loss, learning_rates=rates, rate_factors=rate_factors, stop=stop)
     if not settings.critic_epochs:

@@ -1,11 +1,12 @@
 """Penalty PPO with replay: the critic learns from old samples, and the actor from actions that it never took."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Scalar
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Scalar, ScalarLike
 
 from upswing.algorithms.algorithm import Metrics
 from upswing.algorithms.first_order import FirstOrderState
@@ -25,6 +26,8 @@ from upswing.settings.algorithms import ReplaySettings
 
 _SEQUENCE_LENGTH = 16
 _ROUNDING = 1e-5
+# The average spans this many gradient steps, or ten updates if that is less.
+_AVERAGED_STEPS, _LEAST_SHARE = 480, 0.1
 
 
 @stored("descent", "buffer")
@@ -38,7 +41,7 @@ class PenaltyPPOReplay(ReplaySettings, Penalised):
     @property
     def critic_design(self) -> CriticDesign:
         forecasts = self.forecast_weight is not None
-        return CriticDesign(True, self.value_samples, self.shared_trunk, self.critic_sizes, forecasts)
+        return CriticDesign(True, self.value_samples, self.shared_trunk, self.critic_sizes, forecasts, averaged=True)
 
     def prepare(self, agent: Agent, rollout: Rollout, key: PRNGKeyArray) -> Batch:
         batch_key, action_key = jax.random.split(key)
@@ -48,6 +51,7 @@ class PenaltyPPOReplay(ReplaySettings, Penalised):
 
     def actor_term(self, agent: Agent, batch: Batch) -> tuple[Scalar, Metrics]:
         """The surrogate over several actions in each state, plus a pull on a mean that lies far past a bound."""
+        agent = replace(agent, critic=agent.average_critic or agent.critic)
         batch = batch.first_half().read_by(agent)
         samples = ActionSamples.of(batch, batch.extra["sampled_actions"])
         loss, metrics = surrogate_loss(self, agent, samples, compute_advantage(self, samples, *samples.values(agent)))
@@ -85,18 +89,40 @@ class PenaltyPPOReplay(ReplaySettings, Penalised):
         agent, descent, metrics = now.fit(agent, state.descent, replayed, fresh, keys)
         # No rule adapts during the warm-up, when it would mistake the still actor for one that is held back too hard.
         adapted = jax.tree.map(lambda new, old: jnp.where(warmed_up, new, old), descent.adapted, state.descent.adapted)
+        agent = follow_critic(agent, metrics["gradient_steps"])
         return agent, ReplayState(descent._replace(adapted=adapted), buffer), metrics
 
 
+def follow_critic(agent: Agent, steps: ScalarLike) -> Agent:
+    """Move the average towards the critic, after an update of so many gradient steps.
+
+    The latest weights are noisy from their last minibatches, and an actor that asked them would chase that noise.
+    """
+    if agent.average_critic is None:
+        return agent
+    share = jnp.clip(steps / _AVERAGED_STEPS, _LEAST_SHARE, 1)
+
+    def follow(old: Array, new: Array) -> Array:
+        return old + share * (new - old) if eqx.is_inexact_array(new) else new
+
+    return replace(agent, average_critic=jax.tree.map(follow, agent.average_critic, agent.critic))
+
+
 def outcomes_of(agent: Agent, rollout: Rollout) -> Float[Array, "n outcome"] | None:
-    """Each step's reward and change in the features, standardised. None for a critic that makes no forecast."""
+    """Each step's reward and change in the features, with a mean square of 1. None if the critic makes no forecast.
+
+    A feature that the encoder turns down counts for less, or many such could drown the few that matter.
+    """
     if getattr(agent.critic, "forecaster", None) is None:
         return None
     rows = to_rows(agent, (rollout.reward, rollout.observation, rollout.final_observation))
     before, after = (agent.policy.encoder(view) for view in rows[1:])
     weight = row_weights(agent, rollout)
     changes = None if before is None or after is None else jax.vmap(_change, (1, 1, None), 1)(before, after, weight)
-    return jax.vmap(standardise, (1, None), 1)(side_by_side(rows[0][:, None], changes), weight)
+    outcomes = jax.vmap(standardise, (1, None), 1)(side_by_side(rows[0][:, None], changes), weight)
+    gain = agent.policy.encoder.gain
+    outcomes *= jnp.pad(jnp.square(gain), (1, outcomes.shape[1] - 1 - gain.size), constant_values=1)
+    return outcomes * jax.lax.rsqrt(jnp.mean(weight @ jnp.square(outcomes)) + 1e-9)
 
 
 def _change(before: Rows, after: Rows, weight: Rows) -> Rows:

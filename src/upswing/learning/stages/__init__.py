@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxtyping import PRNGKeyArray, PyTree, ScalarLike
+from jaxtyping import Array, PRNGKeyArray, PyTree, ScalarLike
 
 from upswing.algorithms.algorithm import Algorithm, Metrics
 from upswing.core.rollout import Rollout
@@ -26,6 +26,8 @@ class Context(NamedTuple):
     """The scale by which this update's rewards were divided, as a fraction of the running scale."""
     scale_change: ScalarLike = 1.0
     """The running reward scale before this rollout over that after it, and at most 1."""
+    relevance: Array | None = None
+    """On the way back, any new `relevance` for the policy's encoder."""
 
 
 Proceed = Callable[[Context], Context]

@@ -28,7 +28,8 @@ def update_normaliser(
     """The new statistics take effect only after the update, so that the first minibatch's probability ratio is 1."""
     agent, rollout = context.agent, context.rollout
     worst = (*context.worst_values, *worst_readings(agent, rollout))
-    observed = [encoder.observe(rollout.observation, rollout.valid) for encoder in agent.encoders]
+    weigh = context.algorithm.weigh_features
+    observed = [encoder.observe(rollout.observation, rollout.valid, weigh) for encoder in agent.encoders]
     # The first rollout is the exception. A policy whose output layer is still zero acts the same under any
     # statistics, so they can be fitted at once.
     is_untrained = ~jnp.any(agent.policy.actor.output.weight)
@@ -37,6 +38,8 @@ def update_normaliser(
         for old, new in zip(agent.encoders, observed, strict=True)
     ]
     context = proceed(context._replace(agent=agent.with_encoders(*during), worst_values=worst))
+    if context.relevance is not None:
+        observed[0] = dataclasses.replace(observed[0], relevance=context.relevance)
     if state is not None:
         agent = keep_outputs(context.agent, observed[0])
         return state, context._replace(agent=agent.with_encoders(agent.policy.encoder, *observed[1:]))
@@ -51,19 +54,21 @@ def keep_outputs(agent: Agent, moved: Encoder) -> Agent:
 
     A network that cannot be rewritten keeps the statistics of each feature that has varied.
     """
-    before, after = agent.policy.encoder.moments, moved.moments
-    if not (moved.normalise and before.mean.size):
+    before = agent.policy.encoder
+    if not (moved.normalise and before.relevance.size):
         return agent.with_encoders(moved)
     if not can_rewrite_inputs(agent):
-        mean, variance = (
-            jnp.where(before.variance > 0, old, new) for old, new in zip(before[1:], after[1:], strict=True)
-        )
-        moved = dataclasses.replace(moved, moments=after._replace(mean=mean, variance=variance))
+        keep = functools.partial(jnp.where, before.moments.variance > 0)
+        moved = eqx.tree_at(_scaling, moved, tuple(map(keep, _scaling(before), _scaling(moved))))
         return zero_new_inputs(agent, moved).with_encoders(moved)
-    one_hot = 0, moved.size - before.mean.size
-    centre = jnp.pad((after.mean - before.mean) * before.inverse_deviation, one_hot)
-    spread = jnp.pad(jnp.sqrt(after.variance) * before.inverse_deviation, one_hot, constant_values=1)
+    one_hot = 0, moved.size - before.relevance.size
+    centre = jnp.pad((moved.moments.mean - before.moments.mean) * before.scale, one_hot)
+    spread = jnp.pad(before.scale / jnp.where(moved.scale > 0, moved.scale, 1), one_hot, constant_values=1)
     return rewrite_inputs(agent, moved, centre, spread)
+
+
+def _scaling(encoder: Encoder) -> tuple[Array, ...]:
+    return encoder.moments.mean, encoder.moments.variance, encoder.absolute_deviation, encoder.relevance
 
 
 def keep_mean_output(agent: Agent, moved: Encoder, observation: Arrays, valid: Float[Array, " n"]) -> Agent:

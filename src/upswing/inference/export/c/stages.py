@@ -88,9 +88,9 @@ def _put_reading(names: Interface, constants: Constants) -> str:
     encoder, feature = names.policy.encoder, "clip(reading, -LARGEST, LARGEST)"
     if encoder.normalise:
         constants.add("MEAN", "Each reading's mean in training.", encoder.moments.mean)
-        about = "One over each reading's standard deviation in training, or 0 if it never varied."
-        constants.add("INVERSE_DEVIATION", about, np.asarray(encoder.moments.inverse_deviation))
-        feature = f"compress(({feature} - MEAN[index]) * INVERSE_DEVIATION[index])"
+        about = "What gives each reading an ordinary size, or 0 if it never varied in training."
+        constants.add("READING_SCALE", about, np.asarray(encoder.scale))
+        feature = f"compress(({feature} - MEAN[index]) * READING_SCALE[index])"
     body = ["if (!isfinite(reading)) {", f"    return {names.upper}_BAD_READING;", "}"]
     body += [f"features[index] = {feature};", f"return {names.upper}_OK;"]
     about = "Turn one reading into its feature. A bad one leaves the feature at 0."

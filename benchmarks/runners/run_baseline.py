@@ -1,0 +1,68 @@
+"""One run of a baseline at its defaults: Stable-Baselines3's PPO with its usual wrappers, or SBX's SAC."""
+
+import importlib.util
+import json
+import sys
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import stable_baselines3
+import torch
+from gymnasium import spaces, wrappers
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize, sync_envs_normalization
+
+SOURCE = Path(__file__).resolve().parents[2] / "src"
+library, name, frames, steps, episodes, seed = json.loads(sys.argv[1])
+
+
+class FlatActions(gymnasium.ActionWrapper):
+    """Both libraries take only a Discrete action from 0 or a flat Box, and SB3's docs advise the range [−1, 1]."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        self.is_discrete = isinstance(env.action_space, spaces.Discrete)
+        self.flat = spaces.flatten_space(env.action_space)
+        self.action_space = (
+            spaces.Discrete(*self.flat.shape) if self.is_discrete else spaces.Box(-1, 1, self.flat.shape)
+        )
+
+    def action(self, action: np.ndarray) -> object:
+        if self.is_discrete:
+            return int(self.env.action_space.start + action)
+        scaled = self.flat.low + (action + 1) / 2 * (self.flat.high - self.flat.low)
+        return spaces.unflatten(self.env.action_space, scaled.round() if self.flat.dtype.kind == "i" else scaled)
+
+
+def make() -> gymnasium.Env:
+    module, _, task = name.partition(":")
+    if module.startswith("upswing."):
+        # The tasks' files need nothing else of upswing, which is not installed here.
+        spec = importlib.util.spec_from_file_location("tasks", SOURCE / f"{module.replace('.', '/')}.py")
+        spec.loader.exec_module(tasks := importlib.util.module_from_spec(spec))
+        env = getattr(tasks, task)()
+    else:
+        env = gymnasium.make(name)
+    env = wrappers.FrameStackObservation(env, frames) if frames > 1 else env
+    return FlatActions(wrappers.DtypeObservation(wrappers.FlattenObservation(env), np.float32))
+
+
+torch.set_num_threads(1)
+# The scored envs have no Monitor, which would round a small return away.
+training, scored = make_vec_env(make, seed=1000 * seed), DummyVecEnv([make] * 10)
+scored.seed(1000 * seed + 500)
+if library == "sbx" and isinstance(training.action_space, spaces.Discrete):
+    print("null")
+    sys.exit()
+# SAC is not used with scaled rewards, since its buffer would hold those of many scales.
+training = VecNormalize(training, norm_reward=library == "sb3")
+scored = VecNormalize(scored, training=False, norm_reward=False)
+algorithm = stable_baselines3.PPO if library == "sb3" else importlib.import_module("sbx").SAC
+started = time.process_time()
+model = algorithm("MlpPolicy", training, seed=1000 * seed, device="cpu").learn(steps)
+sync_envs_normalization(training, scored)
+score = float(evaluate_policy(model, scored, episodes, warn=False)[0])
+print(json.dumps({"score": score, "seconds": time.process_time() - started}))
