@@ -16,6 +16,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize, sync_envs_normalization
 
 SOURCE = Path(__file__).resolve().parents[2] / "src"
+# PPO's default rollout of 2,048 steps is spread over 8 envs, as upswing's is.
+ENVS, OPTIONS = {"sb3": 8, "sbx": 1}, {"sb3": {"n_steps": 256}, "sbx": {}}
 library, name, frames, steps, episodes, seed = json.loads(sys.argv[1])
 
 
@@ -52,7 +54,7 @@ def make() -> gymnasium.Env:
 
 torch.set_num_threads(1)
 # The scored envs have no Monitor, which would round a small return away.
-training, scored = make_vec_env(make, seed=1000 * seed), DummyVecEnv([make] * 10)
+training, scored = make_vec_env(make, ENVS[library], seed=1000 * seed), DummyVecEnv([make] * 10)
 scored.seed(1000 * seed + 500)
 if library == "sbx" and isinstance(training.action_space, spaces.Discrete):
     print("null")
@@ -62,7 +64,7 @@ training = VecNormalize(training, norm_reward=library == "sb3")
 scored = VecNormalize(scored, training=False, norm_reward=False)
 algorithm = stable_baselines3.PPO if library == "sb3" else importlib.import_module("sbx").SAC
 started = time.process_time()
-model = algorithm("MlpPolicy", training, seed=1000 * seed, device="cpu").learn(steps)
+model = algorithm("MlpPolicy", training, seed=1000 * seed, device="cpu", **OPTIONS[library]).learn(steps)
 sync_envs_normalization(training, scored)
 score = float(evaluate_policy(model, scored, episodes, warn=False)[0])
 print(json.dumps({"score": score, "seconds": time.process_time() - started}))

@@ -1,4 +1,4 @@
-"""Sparse features get an ordinary size, features that are noise are turned down, and a rare one that matters is used."""
+"""Sparse features get an ordinary size, features that are noise are turned down, and a rare signal is still used."""
 
 import dataclasses
 

@@ -100,8 +100,8 @@ def _updates(metrics: Columns, algorithm: AlgorithmSettings) -> Iterator[str]:
         return metrics.get(name, np.full(len(metrics["step"]), np.nan))
 
     half = len(metrics["step"]) // 2
-    if (share := np.mean(column("kl") > 0.1)) > 0.2:
-        yield f"The KL passed 0.1 in {share:.0%} of updates. Lower {algorithm.remedies['large KL']}."
+    if (share := np.mean(column("kl") > algorithm.healthy_kl)) > 0.2:
+        yield f"The KL passed {algorithm.healthy_kl} in {share:.0%} of updates. Lower {algorithm.remedies['large KL']}."
     if np.median(column("kl")[:half]) < 1e-5:
         yield "The policy hardly moved in the first half of the run (KL under 1e-5). Raise learning_rate."
     if (clipped := np.median(column("clip_fraction"))) > algorithm.healthy_clip_fraction:

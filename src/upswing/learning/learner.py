@@ -28,6 +28,7 @@ from upswing.learning.stages.normaliser import update_normaliser
 from upswing.learning.stages.novelty import Novelty, add_novelty_bonus
 from upswing.learning.stages.relevance import judge_relevance, no_evidence
 from upswing.learning.stages.rewards import RewardStatistics, clip_rewards, scale_rewards, shrink_values
+from upswing.learning.stages.stakes import no_usual_loss, shorten_quiet_updates
 from upswing.maths.returns import RewardScaler
 from upswing.networks.agent import Agent
 from upswing.networks.layers import Builder
@@ -45,14 +46,15 @@ STAGES = (
     Stage("novelty", add_novelty_bonus, lambda algorithm: algorithm.novelty_weight is not None, Novelty.create),
     Stage("focus", with_focus, lambda algorithm: algorithm.focus),
     Stage("constraints", penalise_costs, lambda algorithm: False),
-    Stage("relevance", judge_relevance, lambda algorithm: algorithm.weigh_features, no_evidence),
+    Stage("stakes", shorten_quiet_updates, init=no_usual_loss),
+    Stage("relevance", judge_relevance, init=no_evidence),
 )
 """From the outermost to the one next to the algorithm's update."""
 
 # The columns of metrics.csv that are filled in outside the update.
 _RUN_COLUMNS = (
     *("step", "episodes", "episode_return", "episode_length", "eval_return", "learning_rate"),
-    *("seconds", "cpu_seconds", "compile_seconds", "env_restarts", "eval_episodes", "eval_length"),
+    *("seconds", "cpu_seconds", "compile_seconds", "env_restarts", "eval_episodes", "eval_length", "update_share"),
 )
 
 

@@ -188,6 +188,18 @@ def scale_values(agent: Agent, factor: ScalarLike) -> Agent:
     return eqx.tree_at(lambda own: [critic.output for critic in own.critics], agent, scaled)
 
 
+def blend(start: PyTree, end: PyTree, share: ScalarLike) -> PyTree:
+    """`start`, with its weights moved a share of the way to those of `end`."""
+    return jax.tree.map(
+        lambda own, other: own + share * (other - own) if eqx.is_inexact_array(own) else own, start, end
+    )
+
+
+def taken_back(before: Agent, after: Agent, share: ScalarLike, names: Sequence[str] = PARTS) -> Agent:
+    """The agent after an update, with a share of that update undone in the named parts."""
+    return after.with_parts(names, blend(after.parts(names), before.parts(names), share))
+
+
 def can_rewrite_inputs(agent: Agent) -> bool:
     """Whether it normalises its features and reads them with a built-in layer. A user's network is left alone."""
     body = agent.policy.actor.body

@@ -74,7 +74,7 @@ class Encoder(eqx.Module):
     moments: Moments
     """The running mean and variance of the Box features."""
     absolute_deviation: Float[Array, " d"]
-    """Their running mean absolute deviation. Where the features are not weighed, it is their standard deviation."""
+    """Their running mean absolute deviation. If they have never been weighed, it is their standard deviation."""
     relevance: Float[Array, " d"]
     """It is 1, or less for a feature that training has found to be noise."""
     ranges: tuple[Range, ...]
@@ -156,10 +156,11 @@ class Encoder(eqx.Module):
         return side_by_side(*parts) if self.focus is None else (side_by_side(*parts) - self.focus[0]) / self.focus[1]
 
     def is_unusual(self, observation: Arrays) -> Bool[Array, " n"] | None:
-        """Whether any Box feature lies beyond ±10 once it is normalised, or None if none is normalised."""
+        """Whether any Box feature lies beyond ±10 deviations, or None if none is normalised."""
         if not (self.normalise and self.moments.mean.size):
             return None
-        return jnp.max(jnp.abs(self._standardised(self.boxes(observation))), axis=1) > KNEE
+        deviations = (self.boxes(observation) - self.moments.mean) * self.moments.inverse_deviation
+        return jnp.max(jnp.abs(deviations), axis=1) > KNEE
 
     def images(self, observation: Arrays) -> Images:
         return tuple(image.arrange(observation[image.name]).reshape(-1, image.size) for image in self.image_leaves)
@@ -175,7 +176,7 @@ class Encoder(eqx.Module):
         return [conv(x) for conv, x in zip(conv_encoders, self.scaled(images), strict=True)]
 
     def observe(self, observation: Arrays, valid: Bool[Array, "time lane"], weigh: bool = False) -> "Encoder":
-        """This encoder with a rollout's observations added to its statistics. Without `weigh`, all count as dense."""
+        """This encoder with a rollout's observations added to its statistics. Without `weigh`, no gain changes."""
         weight = valid.ravel().astype(jnp.float32)
         ranges = tuple(
             own.merge(image.arrange(observation[image.name]), weight)
@@ -189,10 +190,12 @@ class Encoder(eqx.Module):
         outliers, believed = self.outliers.judge(usual, boxes.reshape(*valid.shape, -1), valid)
         kept = usual.without_outliers(boxes, believed)
         moments = self.moments.merge(kept, weight)
-        absolute = jnp.sqrt(moments.variance)
         if weigh:
             excess = jnp.where(valid.reshape(-1, 1), jnp.abs(kept - moments.mean) - self.absolute_deviation, 0)
             absolute = self.absolute_deviation + weight @ excess / jnp.maximum(moments.seen, 1)
+        else:
+            so_far = density(self.absolute_deviation, self.moments)
+            absolute = jnp.where(so_far < 1, _DENSE * so_far, 1) * jnp.sqrt(moments.variance)
         return dataclasses.replace(observed, moments=moments, absolute_deviation=absolute, outliers=outliers)
 
     def usual_range(self, boxes: Float[Array, "n d"], weight: Float[Array, " n"]) -> UsualRange:

@@ -41,6 +41,7 @@ class AlgorithmSettings:
     }
     """For each problem that a message may report, the settings that it advises to lower."""
     healthy_clip_fraction: ClassVar[float] = 0.4
+    healthy_kl: ClassVar[float] = 0.1
 
     num_envs: int = setting(8, "Envs stepped side by side.", at_least=1)
     rollout_steps: int = setting(256, "Steps of each env between updates.", at_least=1)
@@ -208,6 +209,7 @@ class ReplaySettings(PenaltySettings):
     }
     # The actor follows a smooth critic up to the clip, so half its samples are clipped in a healthy run.
     healthy_clip_fraction: ClassVar[float] = 0.7
+    healthy_kl: ClassVar[float] = 0.3
 
     rollout_steps: int = inherited(PenaltySettings, "rollout_steps", 16)
     gamma: float = inherited(PenaltySettings, "gamma", Schedule("linear:0.99:0.997"))

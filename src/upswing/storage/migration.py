@@ -19,7 +19,7 @@ _FORMER_NAMES = (
 )
 # With these at 0 an encoder subtracts no origin and clips at ±10, as it did in version 1.
 _ZERO_IF_ABSENT = re.compile(
-    r"\.(encoder|privileged)\.(origins\.|tail$|outliers\.)|\.rewards\.limit\.open_window$|\.stages\.relevance$"
+    r"\.(encoder|privileged)\.(origins\.|tail$|outliers\.)|\.rewards\.limit\.open_window$|\.stages\.(relevance|stakes)$"
 )
 # Version 1 weighed no feature. That is a relevance of 1, and an absolute deviation as large as the standard one.
 _RELEVANCE, _ABSOLUTE = (".encoder.relevance", ".privileged.relevance"), ".absolute_deviation"

@@ -26,7 +26,7 @@ from upswing.storage.config_file import read_config, storable
 from upswing.training.config import Config, resolve_config
 from upswing.training.loop import Loop
 
-_FIXED = {*settings_of(NetworkSettings), "warm_start", "imitate", "optimiser", "weigh_features"} - {"memory_span"}
+_FIXED = {*settings_of(NetworkSettings), "warm_start", "imitate", "optimiser"} - {"memory_span"}
 # These say how long a run lasts and how it is judged, and not what an update learns.
 _FREE = {*settings_of(RunSettings), "env_restarts"} - _FIXED
 

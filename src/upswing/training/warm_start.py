@@ -51,6 +51,7 @@ def warm_start(first: LearnerState, source: str, initial_std: float | None) -> L
         return first._replace(agent=agent)
     limit = RewardLimit.around(float(moments.variance[0]) ** 0.5)
     stages = first.stages | {"rewards": RewardStatistics(limit, rewards.scaler._replace(moments=moments))}
+    stages["relevance"] = read(stages["relevance"], "stages.relevance")
     average = agent.average_critic and critic
     agent = dataclasses.replace(agent, critic=critic, average_critic=average, privileged=privileged)
     return first._replace(agent=agent, stages=stages)

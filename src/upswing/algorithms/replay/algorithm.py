@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Scalar, ScalarLike
@@ -19,7 +18,7 @@ from upswing.algorithms.replay.buffer import ReplayBuffer
 from upswing.core.rollout import Rollout
 from upswing.core.stored import stored
 from upswing.maths.statistics import Rows, standardise, weighted_mean, weighted_variance
-from upswing.networks.agent import Agent
+from upswing.networks.agent import Agent, blend
 from upswing.networks.critics import CriticDesign
 from upswing.networks.encoder import KNEE, side_by_side
 from upswing.settings.algorithms import ReplaySettings
@@ -101,11 +100,7 @@ def follow_critic(agent: Agent, steps: ScalarLike) -> Agent:
     if agent.average_critic is None:
         return agent
     share = jnp.clip(steps / _AVERAGED_STEPS, _LEAST_SHARE, 1)
-
-    def follow(old: Array, new: Array) -> Array:
-        return old + share * (new - old) if eqx.is_inexact_array(new) else new
-
-    return replace(agent, average_critic=jax.tree.map(follow, agent.average_critic, agent.critic))
+    return replace(agent, average_critic=blend(agent.average_critic, agent.critic, share))
 
 
 def outcomes_of(agent: Agent, rollout: Rollout) -> Float[Array, "n outcome"] | None:

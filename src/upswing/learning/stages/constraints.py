@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PyTree, Scalar
+from jaxtyping import Array, Bool, Float, PyTree
 
 from upswing.core.rollout import Rollout
 from upswing.core.stored import stored
@@ -15,7 +15,7 @@ from upswing.envs.costs import Costs
 from upswing.learning.stages import Context, Proceed
 from upswing.maths.returns import RewardScaler
 from upswing.maths.statistics import Moments
-from upswing.networks.agent import PARTS, Agent
+from upswing.networks.agent import taken_back
 from upswing.networks.history import History
 
 # The statistics follow about this many steps, and sum over about as many as GAE does with the usual γ and λ.
@@ -114,21 +114,9 @@ def penalise_costs(state: CostStatistics, context: Context, proceed: Proceed) ->
     if context.algorithm.reuse.stored:
         return state, done
     is_absent = (here.variance == 0) & (state.spread > 0)
-    return state, done._replace(agent=_shortened(context.agent, done.agent, shares @ is_absent / growth))
-
-
-def _shortened(before: Agent, after: Agent, unseen: Scalar) -> Agent:
-    """Take back the share of an update that is due to costs of which its rollout held no event.
-
-    Standardised advantages make every update equally long. A rollout with no event would then undo all that one with
-    an event has taught, however large the multiplier, and nothing rarer than one event in a rollout could be reached.
-    """
-    parts = jax.tree.map(
-        lambda old, new: new + unseen * (old - new) if eqx.is_inexact_array(new) else new,
-        before.parts(PARTS),
-        after.parts(PARTS),
-    )
-    return after.with_parts(PARTS, parts)
+    # Standardised advantages make every update equally long. A rollout with no event of a cost would then undo all that
+    # one with an event has taught, however large the multiplier. So that cost's share of the update is taken back.
+    return state, done._replace(agent=taken_back(context.agent, done.agent, shares @ is_absent / growth))
 
 
 def _forgetting(moments: Moments) -> Moments:

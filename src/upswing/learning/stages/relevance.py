@@ -2,26 +2,30 @@
 
 Each rollout is new to the critic, and so can test it. Let eᵢ = (xᵢ − x̄ᵢ)·∂V/∂xᵢ be the effect that the critic gives to
 feature i, and δ = G − V its error. Regressing δ + eᵢ on eᵢ gives βᵢ = 1 + Σeᵢδ / Σeᵢ², the share of that effect which
-the returns bear out. It is near 1 for a real effect, and well under 1 for one that was fitted to noise.
+the returns bear out. It is near 1 for a real effect, and lower for one that was fitted to noise. G bootstraps from the
+critic, and so repeats a false effect for as long as the noise lasts. The slower that noise, the nearer to 1 is its β.
 """
+
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from upswing.algorithms.first_order import FirstOrder
 from upswing.algorithms.parts.batch import Batch, make_batch
 from upswing.learning.stages import Context, Proceed
 from upswing.networks.agent import Agent
 from upswing.networks.layers import Builder
 
 Evidence = Float[Array, "2 d"]
-"""Σeᵢδ and Σeᵢ² over the recent samples, each in units of its rollout's mean δ²."""
+"""Σeᵢδ and Σeᵢ² over all the samples so far, each in units of its rollout's mean δ²."""
 
 # With so few features, a network sorts them out by itself.
 _FEW_FEATURES = 8
-# In samples: how long evidence is remembered, and how long the relevance takes to follow it.
-_MEMORY, _LAG = 20_000, 6_000
+# The relevance lags by this share of the samples so far. A change moves the policy, so a trained one gets slow ones.
+_LAG = 1 / 3
 # Evidence of this weight for β = 1, which protects a feature that has had little effect, such as a rare one.
 _PRIOR = 10.0
 # A β of this much counts in full. The least relevance leaves the actor a feature that the critic has no use for.
@@ -36,14 +40,15 @@ def no_evidence(agent: Agent, lanes: int, builder: Builder) -> np.ndarray | None
 
 def judge_relevance(state: Evidence | None, context: Context, proceed: Proceed) -> tuple[Evidence | None, Context]:
     """Tests the critic before it learns from the rollout. The new relevance takes effect after the update."""
-    if state is None:
+    algorithm, agent, samples = context.algorithm, context.agent, context.rollout.valid_rows.sum()
+    if state is None or not algorithm.weigh_features:
         return state, proceed(context)
-    agent, samples = context.agent, context.rollout.valid_rows.sum()
-    batch = make_batch(context.algorithm, agent, context.rollout, context.key)
-    state = state * jnp.exp(-samples / _MEMORY) + samples * evidence_in(agent, batch)
+    # A subclass may give its critic other targets.
+    prepare = algorithm.prepare if isinstance(algorithm, FirstOrder) else functools.partial(make_batch, algorithm)
+    state += samples * evidence_in(agent, prepare(agent, context.rollout, context.key))
     wanted = jnp.clip((1 + state[0] / (state[1] + _PRIOR)) / _BORNE_OUT, _LEAST, 1)
-    before = agent.policy.encoder.relevance
-    return state, proceed(context)._replace(relevance=before * (wanted / before) ** jnp.minimum(samples / _LAG, 1))
+    before, lag = agent.policy.encoder.relevance, _LAG * agent.policy.encoder.moments.seen
+    return state, proceed(context)._replace(relevance=before * (wanted / before) ** (samples / (samples + lag + 1)))
 
 
 def evidence_in(agent: Agent, batch: Batch) -> Evidence:

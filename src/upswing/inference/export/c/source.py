@@ -132,7 +132,7 @@ def _act(names: Interface) -> list[str]:
     if policy.correction and policy.action_layout.options:
         body.append("int unusual = 0; /* Far from all that training saw, the controller's choices stand. */")
         if policy.encoder.normalise and (readings := policy.encoder.moments.mean.size):
-            body.append(loop(readings, "unusual |= fabsf(features[i]) > KNEE;"))
+            body.append(loop(readings, "unusual |= fabsf(features[i]) > UNUSUAL[i];"))
     body += [f"run_network(features, {state}outputs);", f"if ({finite}) {{", f"    status |= {upper}_OVERFLOW;", "}"]
     if earlier or history.width:
         kept = "observation, " * bool(earlier) + "next_state, " * bool(history.width)

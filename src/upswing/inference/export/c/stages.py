@@ -6,7 +6,7 @@ from upswing.core.spaces import MASK, Leaf
 from upswing.inference.export.c.interface import Interface
 from upswing.inference.export.c.syntax import Constants, function, literal, loop, plus, quoted
 from upswing.networks.correction import DECISIVE
-from upswing.networks.encoder import encoded_size
+from upswing.networks.encoder import KNEE, encoded_size
 from upswing.networks.heads import BoxHead, ChoiceHead
 from upswing.networks.layers import MLP, Dense
 from upswing.networks.previous_action import is_previous
@@ -90,6 +90,9 @@ def _put_reading(names: Interface, constants: Constants) -> str:
         constants.add("MEAN", "Each reading's mean in training.", encoder.moments.mean)
         about = "What gives each reading an ordinary size, or 0 if it never varied in training."
         constants.add("READING_SCALE", about, np.asarray(encoder.scale))
+        if names.policy.correction and names.policy.action_layout.options:
+            about = "Each feature's size at 10 standard deviations of its reading."
+            constants.add("UNUSUAL", about, KNEE * np.asarray(encoder.gain))
         feature = f"compress(({feature} - MEAN[index]) * READING_SCALE[index])"
     body = ["if (!isfinite(reading)) {", f"    return {names.upper}_BAD_READING;", "}"]
     body += [f"features[index] = {feature};", f"return {names.upper}_OK;"]
