@@ -22,22 +22,23 @@ from upswing.settings.run import RunSettings
 from upswing.studies.definition import PUBLISHED
 
 BASELINES = {"SB3's PPO": "sb3", "SBX's SAC": "sbx"}
-REFERENCES = ["random", "zero"]
+REFERENCES, KEYS = ["random", "zero"], ("env", "variant", "seed", "steps")
 
 
 def baseline_scores(study: dict, ours: pandas.DataFrame, file: Path, train: list[str]) -> pandas.DataFrame:
     """A score is None where the baseline cannot run, as SAC cannot with discrete actions."""
     rows = json.loads(file.read_text()) if file.exists() else []
+    wanted = ours.groupby(["env", "seed"], sort=False)["steps"].max().astype(int).to_dict()
     for variant, library in (item for item in BASELINES.items() if item[1] in train):
-        for env, seed in ours[["env", "seed"]].drop_duplicates().itertuples(index=False):
-            if not any((row["env"], row["variant"], row["seed"]) == (env, variant, seed) for row in rows):
+        for (env, seed), steps in wanted.items():
+            if not any([row[key] for key in KEYS] == [env, variant, seed, steps] for row in rows):
                 frames = study["per_env"].get(env, {}).get("frame_stack", 1)
-                job = json.dumps([library, env, frames, study["steps"], RunSettings.score_episodes, seed])
+                job = json.dumps([library, env, frames, steps, RunSettings.score_episodes, seed])
                 command = [python_for("suite"), HERE / "runners" / "run_baseline.py", job]
                 result = json.loads(subprocess.check_output(command).splitlines()[-1]) or {"score": None}
-                rows.append({"env": env, "variant": variant, "seed": seed, **result})
+                rows.append({"env": env, "variant": variant, "seed": seed, "steps": steps, **result})
                 file.write_text(json.dumps(rows, indent=0))
-    return pandas.DataFrame(rows)
+    return pandas.DataFrame([row for row in rows if wanted.get((row["env"], row["seed"])) == row["steps"]])
 
 
 def print_table(scores: pandas.DataFrame, labels: dict[str, str]) -> None:
@@ -49,7 +50,8 @@ def print_table(scores: pandas.DataFrame, labels: dict[str, str]) -> None:
         cells = ("" if np.isnan(x) else f"{x:,.0f}" if abs(x) >= 100 else f"{x:.3g}" for x in row)
         print(f"| {labels.get(env, env)} | {' | '.join(cells)} |".replace("| -", "| −"))
     low, high = (scores["env"].map(ends) for ends in (means["random"], means.max(axis=1)))
-    scores = scores.assign(score=(scores["score"] - low) / (high - low))
+    # A task on which nothing beats random has no scale.
+    scores = scores.assign(score=(scores["score"] - low) / (high - low))[high > low]
     samples = {
         variant: {env: runs["score"].to_numpy() for env, runs in own.groupby("env")}
         for variant, own in scores.groupby("variant", sort=False)

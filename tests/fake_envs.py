@@ -232,7 +232,14 @@ def policy_for(observation_space, action_space, keys=(), **settings):
     size = policy.encoder.moments.mean.size
     moments = Moments(np.float32(100), np.float32(rng.normal(size=size)), np.float32(rng.uniform(0.5, 4, size)))
     actor = policy.actor.output.weight * 3
-    return eqx.tree_at(lambda p: (p.encoder.moments, p.actor.output.weight), policy, (moments, actor))
+    # Some features are dense and some sparse, so that whatever repeats the encoder must apply its gains.
+    absolute = np.float32(np.resize([0.8, 0.4], size) * np.sqrt(moments.variance))
+    fitted = moments, absolute, np.resize(np.float32([1, 1, 0.5]), size), actor
+    return eqx.tree_at(
+        lambda p: (p.encoder.moments, p.encoder.absolute_deviation, p.encoder.relevance, p.actor.output.weight),
+        policy,
+        fitted,
+    )
 
 
 def counter_policy():

@@ -58,7 +58,7 @@ def test_a_config_has_cleanrls_numbers(name, script):
         "scale_rewards": script.continuous,
         "focus": False,
         "weigh_features": False,
-        "kl_limit": None,
+        "kl_limit": "none",
         "deliver": "last",
     }
     if script.continuous:

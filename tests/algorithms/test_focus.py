@@ -4,11 +4,13 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from probes import BOX, OBSERVATIONS, flatten, make_agent
+from probes import BOX, OBSERVATIONS, flatten, make_agent, make_rollout
 
 from upswing.extend import PPO
+from upswing.learning.stages import Context
 from upswing.learning.stages.focus import focus, reward_unit, unfocus
 from upswing.learning.stages.normaliser import keep_mean_output
+from upswing.learning.stages.stakes import shorten_quiet_updates
 from upswing.maths.returns import RewardScaler
 from upswing.networks.critics import CriticDesign
 from upswing.networks.encoder import Encoder
@@ -64,3 +66,20 @@ def test_a_moving_normaliser_leaves_the_set_point_where_it_was(shared_trunk):
     carried = jax.jit(keep_mean_output)(agent, moved, steady, ONES)
     assert_allclose(outputs(carried, observations(8, 0)), expected, atol=1e-5)
     assert np.abs(np.array(outputs(agent.with_encoders(moved, None), observations(8, 0))) - expected).max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("usual", "loss", "focused", "share"),
+    [(0, 0, True, 1), (4, 1, True, 1), (4, 0.04, True, 0.2), (4, 0, True, 0.1), (4, 0.04, False, 1)],
+)
+@pytest.mark.parametrize("shared_trunk", [False, True])
+def test_an_update_with_little_at_stake_is_shortened(usual, loss, focused, share, shared_trunk):
+    before, after = (make_agent(BOX, CriticDesign(shared_trunk=shared_trunk), seed) for seed in (0, 1))
+    context = Context(PPO(focus=focused), before, make_rollout(before), None, {})
+    state, done = shorten_quiet_updates(
+        np.float32(usual), context, lambda given: given._replace(agent=after, metrics={"value_loss": loss})
+    )
+    for part, moved in (("actor", share), ("critic", share if shared_trunk else 1)):
+        old, new, found = (flatten(agent.parts([part])) for agent in (before, after, done.agent))
+        assert_allclose(found, old + moved * (new - old), atol=1e-6)
+    assert_allclose(state, (29 * usual + loss) / 30 if focused else usual, rtol=1e-6)

@@ -53,7 +53,9 @@ def loss_and_gradient(algorithm, agent, batch):
 
 @traced
 def adapt(algorithm, agent, batch, metrics):
-    return algorithm.adapt(agent, batch, metrics, jax.random.key(0))
+    """All but the actor's pace, which test_training_aids.py covers."""
+    adapted = algorithm.adapt(agent, batch, {"kl": 0.0} | metrics, jax.random.key(0))
+    return {name: value for name, value in adapted.items() if name != "actor_pace"}
 
 
 def q_value(critic, states, actions):

@@ -158,10 +158,10 @@ def test_the_surrogate_goes_over_every_choice_and_pays_the_critic_nothing(space)
     assert not flatten(gradient.average_critic).any()
 
 
-@pytest.mark.parametrize(("steps", "share"), [(4, 0.1), (48, 0.1), (240, 0.5), (5000, 1)])
-def test_the_average_critic_moves_further_after_a_longer_update(steps, share):
+@pytest.mark.parametrize(("updates", "share"), [(0, 1), (10, 1), (40, 0.25), (5000, 0.1)])
+def test_the_average_critic_follows_closely_early_in_a_run(updates, share):
     old, new = (make_agent(BOX, ALGORITHM.critic_design, seed) for seed in (0, 1))
-    followed = follow_critic(dataclasses.replace(old, critic=new.critic), steps)
+    followed = follow_critic(dataclasses.replace(old, critic=new.critic), updates)
     expected = (1 - share) * flatten(old.critic) + share * flatten(new.critic)
     assert_allclose(flatten(followed.average_critic), expected, atol=1e-6)
     assert_array_equal(flatten(followed.critic), flatten(new.critic))

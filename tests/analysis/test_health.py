@@ -42,7 +42,7 @@ def test_each_fault_gives_its_finding_and_no_other(name, values, words):
 
 
 def test_a_run_with_replay_is_told_of_its_own_setting():
-    metrics = HEALTHY | {"kl": np.full(40, 0.3), "clip_fraction": np.full(40, 0.8)}
+    metrics = HEALTHY | {"kl": np.full(40, 0.4), "clip_fraction": np.full(40, 0.8)}
     advice = [
         finding.partition(". ")[2] for finding in findings(metrics, {"algo": "penalty-ppo-replay", "update_ratio": 96})
     ]

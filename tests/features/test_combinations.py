@@ -40,7 +40,8 @@ class Recall:
 def test_every_algorithm_learns_with_masks_memory_frames_and_exploration_together(algo):
     run = train_probe(Recall(), algo, updates=30, **EVERYTHING)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(run.policy))
-    assert (run.metrics["kl"][:3] > 0).all() and not run.metrics["info/illegal"].any()
+    # Replay's actor asks the critic of earlier updates, so it moves from the second on.
+    assert (run.metrics["kl"]["replay" in algo :][:3] > 0).all() and not run.metrics["info/illegal"].any()
     assert run.metrics["episode_return"][0] < 0.65 and run.metrics["episode_return"][-1] > 0.9
 
 

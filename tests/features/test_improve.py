@@ -108,6 +108,8 @@ def test_a_choice_is_overruled_only_among_readings_like_those_of_training():
     policy = untrained(lambda reading: 0, Layout.of(spaces.Discrete(2), "action"))
     seen = Moments(np.float32(100), np.float32([1]), np.float32([4]))
     policy = eqx.tree_at(lambda x: (x.encoder.moments, x.actor.output.bias), policy, (seen, np.float32([0, 50])))
+    # A gain of a half must not widen the range.
+    policy = eqx.tree_at(lambda x: x.encoder.absolute_deviation, policy, np.float32([0.7]))
     assert policy.stateful().act([[-19.5], [-18.5], [20.5], [21.5]]).tolist() == [0, 1, 1, 0]
 
 

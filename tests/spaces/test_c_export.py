@@ -59,7 +59,8 @@ def with_offset(policy):
 def with_action_scale(policy):
     """Its normaliser suits previous actions of up to 4,000, which would otherwise saturate the network."""
     variance = np.where(["valve" in x or "force" in x for x in policy.encoder.input_names()], 1e6, 4).astype("f4")
-    return eqx.tree_at(lambda p: p.encoder.moments.variance, policy, variance)
+    parts = variance, np.sqrt(variance)
+    return eqx.tree_at(lambda p: (p.encoder.moments.variance, p.encoder.absolute_deviation), policy, parts)
 
 
 # The observation space, the action space, the settings, and any change to the policy.

@@ -106,7 +106,11 @@ def test_whole_episodes_are_held_out_or_else_the_end():
 def test_new_statistics_leave_a_clone_as_it_was():
     blank, view = untrained(VALVE).agent, {"observation": np.float32([[1], [4], [9]])}
     first, second = (
-        dataclasses.replace(blank.policy.encoder, moments=Moments(*map(np.float32, (9, [mean], [variance]))))
+        dataclasses.replace(
+            blank.policy.encoder,
+            moments=Moments(*map(np.float32, (9, [mean], [variance]))),
+            absolute_deviation=np.float32([2]),
+        )
         for mean, variance in ((3, 4), (7, 30))
     )
     before = blank.with_encoders(first)

@@ -25,8 +25,7 @@ from upswing.settings.algorithms import ReplaySettings
 
 _SEQUENCE_LENGTH = 16
 _ROUNDING = 1e-5
-# The average spans this many gradient steps, or ten updates if that is less.
-_AVERAGED_STEPS, _LEAST_SHARE = 480, 0.1
+_AVERAGED_UPDATES = 10
 
 
 @stored("descent", "buffer")
@@ -88,18 +87,18 @@ class PenaltyPPOReplay(ReplaySettings, Penalised):
         agent, descent, metrics = now.fit(agent, state.descent, replayed, fresh, keys)
         # No rule adapts during the warm-up, when it would mistake the still actor for one that is held back too hard.
         adapted = jax.tree.map(lambda new, old: jnp.where(warmed_up, new, old), descent.adapted, state.descent.adapted)
-        agent = follow_critic(agent, metrics["gradient_steps"])
+        agent = follow_critic(agent, state.buffer.seen / len(rollout.reward))
         return agent, ReplayState(descent._replace(adapted=adapted), buffer), metrics
 
 
-def follow_critic(agent: Agent, steps: ScalarLike) -> Agent:
-    """Move the average towards the critic, after an update of so many gradient steps.
+def follow_critic(agent: Agent, earlier_updates: ScalarLike) -> Agent:
+    """Move the average towards the critic. It spans the last tenth of the updates, and at most ten.
 
     The latest weights are noisy from their last minibatches, and an actor that asked them would chase that noise.
     """
     if agent.average_critic is None:
         return agent
-    share = jnp.clip(steps / _AVERAGED_STEPS, _LEAST_SHARE, 1)
+    share = 1 / jnp.clip(jnp.divide(earlier_updates, 10), 1, _AVERAGED_UPDATES)
     return replace(agent, average_critic=blend(agent.average_critic, agent.critic, share))
 
 
