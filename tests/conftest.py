@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from upswing.core.small_products import ANY_SIZE_FLAG
+
 # Set before pygame is imported, here and in every process that a test starts.
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -16,6 +18,8 @@ os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 QUICK_COMPILING = "--xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):
     QUICK_COMPILING += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    # upswing adds this one only where there are no others.
+    QUICK_COMPILING += f" {ANY_SIZE_FLAG}"
 # With them, two copies of an expression can round differently, if only one gets a fused multiply-add. AVX has none.
 if platform.machine() == "x86_64":
     QUICK_COMPILING += " --xla_cpu_max_isa=AVX"

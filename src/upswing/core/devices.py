@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import jax
 
 from upswing.core.errors import SettingError
+from upswing.core.small_products import asking_for_any_size
 
 
 def start_backend() -> None:
@@ -20,7 +21,8 @@ def start_backend() -> None:
     before = jax.config.values[option]
     jax.config.update(option, before and option.upper() in os.environ)
     try:
-        jax.devices()
+        with asking_for_any_size():
+            jax.devices()
     finally:
         jax.config.update(option, before)
 

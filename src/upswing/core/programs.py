@@ -25,8 +25,9 @@ from upswing.core.errors import SettingError
 from upswing.core.executables import compile_call, load_call, load_chain, part_path, trim
 from upswing.core.garbage import gc_paused
 from upswing.core.machine import available_memory
+from upswing.core.one_kernel import ONE_KERNEL_OPTIONS, can_be_one_kernel, is_small_loop, run_as_one_kernel
 from upswing.core.program_key import Key, program_key, signature
-from upswing.core.small_loops import ONE_KERNEL_OPTIONS, is_small_loop, lower_as_one_kernel
+from upswing.core.small_products import has_any_size
 from upswing.core.splitting import HOT, Chain, Part, split
 from upswing.core.types import Table
 
@@ -138,7 +139,7 @@ class Program:
 
     def _key(self, arguments: tuple[PyTree, ...]) -> Key | None:
         """None for a program that holds any of the user's code."""
-        options = _CPU_OPTIONS, LIGHT_OPTIONS, _PART_OPTIONS
+        options = _CPU_OPTIONS, LIGHT_OPTIONS, _PART_OPTIONS, has_any_size()
         return program_key(self.jitted, (self.static, self._effort, options), arguments)
 
     def _trace(self, arguments: tuple[PyTree, ...], path: Path | None) -> _Begun:
@@ -146,11 +147,12 @@ class Program:
         with gc_paused():
             traced = self.jitted.trace(*self.static, *arguments)
             if self._effort == "split" and LIGHT_OPTIONS and (parts := split(traced)):
-                wait, inputs = _compile_side_by_side(parts, path), jax.tree.structure((arguments, {}))
-                return _Begun(traced, lambda: Chain(inputs, wait()))
-            if self._effort == "one-kernel" and is_small_loop(traced.jaxpr.jaxpr) and self._key(arguments):
-                lowered = lower_as_one_kernel(self.jitted, self.static, arguments)
-                options = LIGHT_OPTIONS | ONE_KERNEL_OPTIONS
+                wait = _compile_side_by_side(parts, path, is_ours=bool(self._key(arguments)))
+                return _Begun(traced, lambda: Chain(jax.tree.structure((arguments, {})), wait()))
+            whole = traced.jaxpr.jaxpr
+            is_one = self._effort == "one-kernel" and is_small_loop(whole) and can_be_one_kernel(whole)
+            if is_one and self._key(arguments):
+                lowered, options = _lower_as_one_kernel(traced, arguments), LIGHT_OPTIONS | ONE_KERNEL_OPTIONS
             else:
                 lowered, options = traced.lower(), LIGHT_OPTIONS if self._effort == "light" else {}
         return _Begun(traced, functools.partial(_compile, path, lowered, options))
@@ -160,13 +162,24 @@ def _compile(path: Path | None, lowered: jax.stages.Lowered, options: Table) -> 
     return compile_call(path, lowered, _CPU_OPTIONS | options) if path else lowered.compile(_CPU_OPTIONS | options)
 
 
-def _compile_side_by_side(parts: list[Part], path: Path | None) -> Callable[[], list[jax.stages.Compiled]]:
+def _lower_as_one_kernel(traced: jax.stages.Traced, arguments: PyTree) -> jax.stages.Lowered:
+    def program(*arguments: PyTree) -> PyTree:
+        return traced.out_tree.unflatten(run_as_one_kernel(traced.jaxpr, jax.tree.leaves(arguments)))
+
+    return jax.jit(program).lower(*arguments)
+
+
+def _compile_side_by_side(
+    parts: list[Part], path: Path | None, is_ours: bool
+) -> Callable[[], list[jax.stages.Compiled]]:
     """Start each part in a thread of its own. Gives a function that waits for them."""
     threads, futures = ThreadPoolExecutor(len(parts)), {}
     # The hot part takes longest, and would otherwise end alone while the other cores are idle.
     for index in sorted(range(len(parts)), key=lambda index: index != HOT):
-        options = _PART_OPTIONS if index == HOT else _PART_OPTIONS | LIGHT_OPTIONS
-        futures[index] = threads.submit(_compile, path and part_path(path, index), parts[index].lower(), options)
+        is_one = is_ours and has_any_size() and can_be_one_kernel(parts[index].jaxpr.jaxpr)
+        options = LIGHT_OPTIONS | ONE_KERNEL_OPTIONS if is_one else {} if index == HOT else LIGHT_OPTIONS
+        lowered = parts[index].lower(as_one_kernel=is_one)
+        futures[index] = threads.submit(_compile, path and part_path(path, index), lowered, _PART_OPTIONS | options)
     threads.shutdown(wait=False)
     return lambda: [futures[index].result() for index in range(len(parts))]
 

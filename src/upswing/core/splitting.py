@@ -14,6 +14,7 @@ from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
 from upswing.core.equations import all_equations, array_types
+from upswing.core.one_kernel import run_as_one_kernel
 
 PARTS, HOT = 3, 1
 # With larger arrays, the work outside the loops takes longer than compiling it well.
@@ -27,8 +28,10 @@ class Part(NamedTuple):
     jaxpr: ClosedJaxpr
     results: PyTreeDef
 
-    def lower(self) -> Lowered:
+    def lower(self, as_one_kernel: bool) -> Lowered:
         def part(values: list[jax.Array]) -> PyTree:
+            if as_one_kernel:
+                return self.results.unflatten(run_as_one_kernel(self.jaxpr, values))
             return self.results.unflatten(jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *values))
 
         types = array_types(self.jaxpr.jaxpr.invars)
