@@ -26,6 +26,7 @@ from scipy import special, stats
 import upswing
 from upswing.algorithms.penalty_ppo import PenaltyPPO
 from upswing.algorithms.ppo import PPO
+from upswing.algorithms.vpg import VPG
 
 ONE_STEP = {"returns": "monte-carlo", "minibatch_size": 32, "epochs": 1, "max_grad_norm": None, "adam_epsilon": 1e-12}
 PLAIN = PenaltyPPO(**OWN["penalty-ppo"] | SEPARATE | ONE_STEP | {"learning_rate": 0.01, "penalty_rule": "fixed"})
@@ -132,3 +133,12 @@ def test_kl_limit_brings_large_updates_down_to_it_and_leaves_the_critic_its_rate
     assert np.median(limited["kl"][6:]) < 0.01 < np.median(free["kl"][6:])
     rates = PPO(learning_rate=0.01).at(0).with_floats({"actor_pace": 0.25}).phases()["main"].learning_rates
     assert rates == {"actor": pytest.approx(0.0025)}
+
+
+def test_vpg_keeps_the_kl_limit_and_gives_its_momentum_to_the_policy_step_alone():
+    free, limited = (
+        train(Match, "vpg", updates=12, policy_learning_rate=0.1, kl_limit=x).metrics for x in (1e3, 0.005)
+    )
+    assert set(free["actor_pace"]) == {1} and np.median(limited["kl"][6:]) < 0.01 < np.median(free["kl"][6:])
+    phases = VPG(policy_momentum=0.25).at(0).with_floats({"actor_pace": 1.0}).phases()
+    assert (phases["actor"].momentum, phases["main"].momentum) == (0.25, 0.9)

@@ -56,16 +56,16 @@ def test_backtracking_takes_the_first_acceptable_fraction():
     assert_allclose([search(limit) for limit in (2.0, 0.3, 0.13, 0.12, np.nan)], [1, 0.25, 0.125, 0, 0], rtol=1e-6)
 
 
-@pytest.mark.parametrize(("epsilon", "max_norm"), [(1e-8, None), (0.1, None), (0.1, 2.0)])
-def test_adam_matches_the_papers_algorithm(epsilon, max_norm):
+@pytest.mark.parametrize(("epsilon", "max_norm", "beta"), [(1e-8, None, 0.9), (0.1, None, 0.0), (0.1, 2.0, 0.5)])
+def test_adam_matches_the_papers_algorithm(epsilon, max_norm, beta):
     rng = np.random.default_rng(0)
     found = expected = rng.normal(size=SIZE)
     state, mean, square = adam_state(np.float32(found)), 0, 0
     for time in range(1, 101):
         gradient = rng.normal(0.3, 1, SIZE) * (time != 1)
-        found, state = jax.jit(adam_step)(found, clip_norm(np.float32(gradient), max_norm), state, 0.01, epsilon)
+        found, state = jax.jit(adam_step)(found, clip_norm(np.float32(gradient), max_norm), state, 0.01, epsilon, beta)
         if max_norm and np.linalg.norm(gradient) > max_norm:
             gradient = gradient * max_norm / np.linalg.norm(gradient)
-        mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
-        expected = expected - 0.01 * (mean / (1 - 0.9**time)) / (np.sqrt(square / (1 - 0.999**time)) + epsilon)
+        mean, square = beta * mean + (1 - beta) * gradient, 0.999 * square + 0.001 * gradient**2
+        expected = expected - 0.01 * (mean / (1 - beta**time)) / (np.sqrt(square / (1 - 0.999**time)) + epsilon)
         assert_allclose(found, expected, atol=1e-5)

@@ -130,7 +130,9 @@ def test_a_version_1_run_with_extras_resumes_as_it_did_when_written(name, tmp_pa
         # Version 1's replay had no averaged critic. In the other replay run, that changes too little to see.
         design = PenaltyPPOReplay.critic_design.fget
         monkeypatch.setattr(PenaltyPPOReplay, "critic_design", property(lambda x: design(x)._replace(averaged=False)))
-    run = upswing.resume(shutil.copytree(fixture, tmp_path / "run"), progress=False)
+    # Version 1's VPG had Adam's usual momentum, and no limit on the KL.
+    as_then = {"policy_momentum": 0.9, "kl_limit": None} if name == "v1-vpg" else {}
+    run = upswing.resume(shutil.copytree(fixture, tmp_path / "run"), progress=False, **as_then)
     found, expected = learned(run.policy), learned(upswing.load_policy(fixture / "resumed.safetensors"))
     np.testing.assert_allclose(found, expected, atol=1e-3)
     assert np.abs(learned(upswing.load_policy(fixture)) - expected).max() > 1e-2

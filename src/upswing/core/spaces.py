@@ -1,5 +1,6 @@
 """Gymnasium spaces as a flat list of named arrays, which is how the rest of the library sees them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
@@ -66,9 +67,14 @@ class Layout:
 
     def join_row(self, arrays: Arrays, row: int) -> Any:
         """One value of a batch, as its space's `sample` gives it: a scalar for Discrete, an array otherwise."""
-        if not (only := self.leaves[0]).path:
-            return arrays[only.name][row if only.discrete else (row, ...)]
         return self.join({x.name: arrays[x.name][row if x.discrete else (row, ...)] for x in self.leaves})
+
+    def rows(self, arrays: Arrays) -> Sequence[Any]:
+        """`join_row` of each row. A plain array is its own rows."""
+        first = self.leaves[0]
+        if not first.path and (first.discrete or first.shape):
+            return arrays[first.name]
+        return [self.join_row(arrays, row) for row in range(len(arrays[first.name]))]
 
     def in_own_types(self, actions: Arrays) -> Arrays:
         """Writable NumPy copies of a batch of actions, each in its space's dtype."""
@@ -87,6 +93,8 @@ class Layout:
             array = np.asarray(arrays[leaf.name])
             if leaf.discrete:
                 good = (array >= np.reshape(leaf.low, leaf.shape)) & (array <= np.reshape(leaf.high, leaf.shape))
+            elif array.dtype.kind != "f" or math.isfinite(np.vdot(array, array)):
+                continue
             else:
                 good = np.isfinite(array)
             if np.count_nonzero(good) < good.size:

@@ -64,7 +64,7 @@ def locating_faults(env: str, when: str) -> Iterator[None]:
 
 
 class Transition(NamedTuple):
-    """One step of every lane of a group, in arrays that nothing else holds."""
+    """One step of every lane of a group, in arrays that nothing will change."""
 
     observation: Arrays
     """What to act on next: after an episode's end, the next episode's first observation."""
@@ -221,7 +221,8 @@ class CostInInfo(gymnasium.Wrapper):
     """Goes under each `TimeLimit` that upswing applies, since that cannot take a step of six values."""
 
     def step(self, action: object) -> StepResult:
-        return unpack_step(self.env.step(action))
+        result = self.env.step(action)
+        return result if type(result) is tuple and len(result) == 5 else unpack_step(result)
 
     @property
     def spec(self) -> EnvSpec | None:  # type: ignore[override]

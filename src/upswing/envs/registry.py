@@ -72,7 +72,8 @@ def portable(spec: EnvSpec) -> EnvSpec:
 def make_from_spec(spec: EnvSpec, **arguments: Any) -> gymnasium.Env:
     """As `gymnasium.make`, which cannot take the wrappers of a portable spec."""
     bare = copy.copy(spec)
-    bare.additional_wrappers = ()
+    # A pool always resets an env before it steps it, and each wrapper costs time at every step.
+    bare.additional_wrappers, bare.order_enforce = (), False
     env = gymnasium.make(bare, disable_env_checker=True, **arguments)
     for layer in layers_of(env):
         if type(layer) is gymnasium.wrappers.TimeLimit:

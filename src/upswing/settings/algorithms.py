@@ -49,7 +49,7 @@ class AlgorithmSettings:
     returns: Literal["gae", "monte-carlo"] = setting(
         "gae", "gae bootstraps from the critic; monte-carlo sums the rewards to go and never bootstraps."
     )
-    gae_lambda: float = setting(0.95, "GAE's λ: 0 trusts the critic, 1 the rewards.", at_least=0, at_most=1)
+    gae_lambda: float = setting(0.9, "GAE's λ: 0 trusts the critic, 1 the rewards.", at_least=0, at_most=1)
     scale_rewards: bool = setting(True, "Divide rewards by the running deviation of the discounted return.")
     clip_rewards: bool = setting(False, "Learn from each reward's sign. Reported returns stay raw.")
     focus: bool = setting(True, "upswing's own: for each update, standardise features and rewards over its rollout.")
@@ -99,20 +99,30 @@ class AlgorithmSettings:
 
 
 @dataclass(frozen=True)
-class ProximalSettings(AlgorithmSettings):
-    """ppo, penalty-ppo and penalty-ppo-replay"""
+class PacedSettings(AlgorithmSettings):
+    """Every algorithm but trpo"""
 
     actor_pace: ClassVar[float] = 1.0
-    """The share of `learning_rate` that the actor takes. It is adapted to keep `kl_limit`, and is not a setting."""
+    """The share of its learning rate that the actor takes. It is adapted to keep `kl_limit`, and is not a setting."""
+
+    kl_limit: float | None = setting(
+        0.04, "upswing's own: slow the actor while its updates pass this KL; none for never.", above=0
+    )
+
+    @property
+    def adaptive(self) -> tuple[str, ...]:
+        return ("actor_pace",)
+
+
+@dataclass(frozen=True)
+class ProximalSettings(PacedSettings):
+    """ppo, penalty-ppo and penalty-ppo-replay"""
 
     surrogate: Code = setting("clip", "clip, kl-adaptive, kl-fixed, none, or your own function.")
     clip_range: float = setting(0.2, "The clipped surrogate's ε.", at_least=0)
     kl_weight: float = setting(1.0, "β, the KL penalty's weight; kl-adaptive starts from it.", at_least=0)
     adaptive_kl_target: float = setting(0.01, "The KL that kl-adaptive steers towards.", above=0)
     target_kl: float | None = setting(None, "End an update after the epoch in which the KL passes this.", above=0)
-    kl_limit: float | None = setting(
-        0.08, "upswing's own: slow the actor while its updates pass this KL; none for never.", above=0
-    )
     shared_trunk: bool = setting(False, "The critic reads the actor's hidden layers.")
     target_entropy: float | None = setting(
         None, "Hold each action's entropy at or above this level, where 1 is a uniform policy's.", above=0, at_most=1
@@ -122,7 +132,7 @@ class ProximalSettings(AlgorithmSettings):
 
     @property
     def adaptive(self) -> tuple[str, ...]:
-        return ("actor_pace", "kl_weight") if self.surrogate == "kl-adaptive" else ("actor_pace",)
+        return super().adaptive + (("kl_weight",) if self.surrogate == "kl-adaptive" else ())
 
     def validate(self) -> None:
         super().validate()
@@ -266,12 +276,13 @@ class ReplaySettings(PenaltySettings):
 
 
 @dataclass(frozen=True)
-class VPGSettings(AlgorithmSettings):
+class VPGSettings(PacedSettings):
     """vpg"""
 
     policy_learning_rate: float = setting(
         Schedule("linear:1e-2:0"), "The step size of the one policy step per rollout.", at_least=0
     )
+    policy_momentum: float = setting(0.5, "The β₁ of the optimiser adam for that step.", at_least=0, at_most=0.99)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Optimising an agent's parameters with Adam on one flat vector, or with any Optax optimiser on each part."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -18,6 +19,8 @@ from upswing.maths.trust_region import Vector
 from upswing.networks.agent import PARTS, Agent
 from upswing.settings.algorithms import AlgorithmSettings
 
+MOMENTUM = 0.9
+"""Adam's usual β₁."""
 AdamState: TypeAlias = optax.ScaleByAdamState
 stored("count", mu="mean", nu="square")(AdamState)
 
@@ -34,10 +37,15 @@ def clip_norm(gradient: Vector, max_norm: ScalarLike | None) -> Vector:
 
 
 def adam_step(
-    parameters: Vector, gradient: Vector, state: AdamState, rate: ScalarLike, epsilon: ScalarLike
+    parameters: Vector,
+    gradient: Vector,
+    state: AdamState,
+    rate: ScalarLike,
+    epsilon: ScalarLike,
+    momentum: ScalarLike = MOMENTUM,
 ) -> tuple[Vector, AdamState]:
     """θ − α·m̂ / (√v̂ + ε) (Kingma and Ba 2015). Each parameter may have its own learning rate α."""
-    direction, state = optax.scale_by_adam(eps=epsilon).update(gradient, state)
+    direction, state = optax.scale_by_adam(momentum, eps=epsilon).update(gradient, state)
     return parameters - rate * direction, state
 
 
@@ -79,17 +87,19 @@ class FlatAdam(NamedTuple):
     settings: AlgorithmSettings
     parameters: Parameters
     pausable: bool
+    momentum: ScalarLike
 
     def init(self) -> AdamState:
         state = adam_state(self.parameters.vector)
         return state._replace(count=jnp.zeros(len(self.parameters.names), jnp.int32)) if self.pausable else state
 
     def step(self, state: AdamState, step: Step) -> tuple[Vector, AdamState]:
-        rate, limit, epsilon = self._by_part(step.rates), self.settings.max_grad_norm, self.settings.adam_epsilon
+        rate, limit = self._by_part(step.rates), self.settings.max_grad_norm
+        adam = functools.partial(adam_step, rate=rate, epsilon=self.settings.adam_epsilon, momentum=self.momentum)
         if not self.pausable:
-            return adam_step(step.vector, clip_norm(step.gradient, limit), state, rate, epsilon)
+            return adam(step.vector, clip_norm(step.gradient, limit), state)
         gradient = clip_norm(step.gradient * (rate > 0), limit)
-        each = [adam_step(step.vector, gradient, state._replace(count=count), rate, epsilon) for count in state.count]
+        each = [adam(step.vector, gradient, state._replace(count=count)) for count in state.count]
         moments = _where(rate > 0, each[0][1][1:], state[1:])
         counts = state.count + (jnp.array(step.rates) > 0)
         return self._by_part([vector for vector, _ in each]), AdamState(counts, *moments)
@@ -144,9 +154,11 @@ class OptaxByPart(NamedTuple):
         return _flatten(parts), state
 
 
-def create_optimiser(settings: AlgorithmSettings, parameters: Parameters, pausable: bool) -> FlatAdam | OptaxByPart:
+def create_optimiser(
+    settings: AlgorithmSettings, parameters: Parameters, pausable: bool, momentum: ScalarLike
+) -> FlatAdam | OptaxByPart:
     if settings.optimiser == "adam":
-        return FlatAdam(settings, parameters, pausable)
+        return FlatAdam(settings, parameters, pausable, momentum)
     return OptaxByPart(settings, parameters, references.load(settings.optimiser))
 
 

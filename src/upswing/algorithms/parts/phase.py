@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree, Scalar, ScalarLike
 
 from upswing.algorithms.parts.batch import Batch
-from upswing.algorithms.parts.optimisers import Parameters, Step, create_optimiser
+from upswing.algorithms.parts.optimisers import MOMENTUM, Parameters, Step, create_optimiser
 from upswing.algorithms.parts.terms import Loss, evaluate_loss
 from upswing.core.errors import SettingError
 from upswing.maths.shuffle import shuffled_grid
@@ -37,6 +37,8 @@ class Phase:
     """Gives factors for the parts' learning rates on each minibatch. At 0, a part's optimiser pauses too."""
     stop: Callable[[Agent, Batch], Array] | None = None
     """Asked after each epoch whether to end the phase early."""
+    momentum: ScalarLike = MOMENTUM
+    """The β₁ of the optimiser adam."""
 
     def __post_init__(self) -> None:
         if isinstance(self.trains, str):
@@ -46,14 +48,16 @@ class Phase:
 
     def init(self, settings: AlgorithmSettings, agent: Agent) -> PyTree:
         """The optimiser's first state."""
-        return create_optimiser(settings, Parameters(agent, self.trains), self.rate_factors is not None).init()
+        return create_optimiser(
+            settings, Parameters(agent, self.trains), self.rate_factors is not None, self.momentum
+        ).init()
 
     def run(
         self, settings: AlgorithmSettings, agent: Agent, state: PyTree, batch: Batch, measured: Batch, key: PRNGKeyArray
     ) -> tuple[Agent, PyTree, Scalar]:
         """Train on `batch`, asking `stop` about `measured`. Gives the agent, the state and the number of steps."""
         parameters = Parameters(agent, self.trains)
-        optimiser = create_optimiser(settings, parameters, self.rate_factors is not None)
+        optimiser = create_optimiser(settings, parameters, self.rate_factors is not None, self.momentum)
         size = self.minibatch_size or settings.minibatch_size
         epochs = settings.epochs if self.epochs is None else self.epochs
 

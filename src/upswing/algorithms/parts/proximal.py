@@ -8,6 +8,7 @@ from jaxtyping import Array, Scalar, ScalarLike
 
 from upswing.algorithms.algorithm import Metrics
 from upswing.algorithms.parts.batch import Samples
+from upswing.algorithms.parts.pace import next_actor_pace
 from upswing.algorithms.parts.phase import Phase, RateFactors
 from upswing.algorithms.parts.terms import Loss, Term, mean_kl
 from upswing.maths.surrogates import band_factor, clipped_surrogate, kl_penalised_surrogate, plain_surrogate
@@ -22,7 +23,6 @@ _SURROGATES: dict[str, Callable[..., Array]] = {
     "none": plain_surrogate,
 }
 _KL_WEIGHT_BOUND = 2.0**20
-_PACE_CHANGE, _SLOWEST_PACE = (0.5, 1.2), 0.01
 # Advantages are standardised, so one weight suits every env. It leaves a shortfall of a few hundredths of a nat.
 _ENTROPY_SHORTFALL_WEIGHT = 5.0
 
@@ -53,7 +53,7 @@ def surrogate_loss(
 
 def adapt_to_kl(settings: ProximalSettings, metrics: Metrics) -> dict[str, Scalar]:
     """The next update's value of each adaptive setting that follows the KL."""
-    rules = {"kl_weight": _next_kl_weight, "actor_pace": _next_actor_pace}
+    rules = {"kl_weight": _next_kl_weight, "actor_pace": next_actor_pace}
     return {name: rule(settings, metrics["kl"]) for name, rule in rules.items() if name in settings.adaptive}
 
 
@@ -63,14 +63,6 @@ def _next_kl_weight(settings: ProximalSettings, kl: ScalarLike) -> Scalar:
     # An actor that is held still has no KL, whatever β is.
     weight = jnp.where(settings.learning_rate > 0, weight, settings.kl_weight)
     return jnp.clip(weight, 1 / _KL_WEIGHT_BOUND, _KL_WEIGHT_BOUND)
-
-
-def _next_actor_pace(settings: ProximalSettings, kl: ScalarLike) -> Scalar:
-    """The KL grows with the square of a step. As a policy narrows, steps of one size would move it ever further."""
-    if settings.kl_limit is None:
-        return jnp.float32(1)
-    factor = jnp.sqrt(settings.kl_limit / jnp.maximum(kl, 1e-12))
-    return jnp.clip(settings.actor_pace * jnp.clip(factor, *_PACE_CHANGE), _SLOWEST_PACE, 1)
 
 
 def proximal_phases(

@@ -1,5 +1,7 @@
 """The adapter for Gymnasium's API: `reset(seed=...)` and `step(action)`, with or without the base class."""
 
+import functools
+import math
 import time
 from typing import Any, TypeVar
 
@@ -22,39 +24,47 @@ def has_reset_and_step(env: object) -> bool:
     return callable(getattr(env, "reset", None)) and callable(getattr(env, "step", None))
 
 
+@functools.cache
+def _constant_flags(count: int) -> tuple[Flags, Flags]:
+    """All false and all true, which cannot be written to."""
+    flags = np.array([[False], [True]]).repeat(count, axis=1)
+    flags.flags.writeable = False
+    return flags[0], flags[1]
+
+
 class GymnasiumPool(LocalPool):
     def step(self, actions: GroupArrays, active: Flags | None = None) -> Step:
-        spec, ended, info = self.groups.by_name[ALL].spec, [], self._blank_info(active)
-        final, reward = spec.blank(self.num_envs), np.zeros(self.num_envs)
-        terminated, truncated = np.zeros(self.num_envs, bool), np.zeros(self.num_envs, bool)
-        signals = spec.blank_signals(self.num_envs)
-        chosen, join_row, write = actions[ALL], spec.action.join_row, spec.observation.write
+        """A simulator's step empties the CPU's caches, so each NumPy call here costs microseconds, and they are few."""
+        spec, count, info = self.groups.by_name[ALL].spec, self.num_envs, self._blank_info(active)
+        final, rewards, signals = spec.blank(count), [0.0] * count, spec.blank_signals(count)
+        chosen, write, ends = spec.action.rows(actions[ALL]), spec.observation.write, {}
         for index in (indices := self._indices(active)):
             try:
-                result = self._call_step(index, join_row(chosen, index))
-                reward[index] = result[1] if isinstance(result[1], float) else one_number(result[1], "reward")
-                if done := result[2] is not False or result[3] is not False:
-                    terminated[index] = is_terminated = one_number(result[2], "terminated")
-                    truncated[index] = is_truncated = one_number(result[3], "truncated")
-                    done = bool(is_terminated or is_truncated)
-                write(result[0], final, index)
+                observation, reward, terminated, truncated, own = self._call_step(index, chosen[index])
+                rewards[index] = float(reward if isinstance(reward, float) else one_number(reward, "reward"))
+                if done := terminated is not False or truncated is not False:
+                    flags = bool(one_number(terminated, "terminated")), bool(one_number(truncated, "truncated"))
+                    if done := any(flags):
+                        ends[index] = flags
+                write(observation, final, index)
                 if spec.mask:
-                    spec.write_mask(self.envs[index], result[0], result[4], final, index, done)
+                    spec.write_mask(self.envs[index], observation, own, final, index, done)
                 if signals is not None and spec.costs:
-                    signals[index] = spec.costs.read(result[4])
+                    signals[index] = spec.costs.read(own)
             except Exception as error:
                 raise Fault.of(error, "step", index) from error
             if active is None:
-                self._info[index][ALL].add(result[4], done)
-                if done:
-                    ended.append(index)
+                self._info[index][ALL].add(own, done)
             else:
-                info[index] = numeric_fields(result[4])
-        self._check(ALL, final, reward)
-        observation = self._reset_ended(ended, {ALL: final})[ALL] if ended else final
-        valid = ~np.zeros(self.num_envs, bool)
-        transition = Transition(observation, final, reward, terminated, truncated, valid, signals)
-        return Step({ALL: transition}, terminated | truncated, info, len(indices))
+                info[index] = numeric_fields(own)
+        earned, (no, yes) = np.array(rewards), _constant_flags(count)
+        self._check(ALL, final, None if math.isfinite(sum(rewards)) else earned)
+        if not ends:
+            return Step({ALL: Transition(final, final, earned, no, no, yes, signals)}, no, info, len(indices))
+        stopped, cut = np.array([ends.get(index, (False, False)) for index in range(count)]).T
+        following = self._reset_ended(list(ends), {ALL: final})[ALL] if active is None else final
+        transition = Transition(following, final, earned, stopped, cut, yes, signals)
+        return Step({ALL: transition}, stopped | cut, info, len(indices))
 
     def _write_reset(self, index: int, observation: object, info: Table, into: GroupArrays) -> None:
         spec = self.groups.by_name[ALL].spec
