@@ -146,7 +146,9 @@ def test_a_constant_cost_is_met_by_ending_episodes_sooner():
 
     run = train(Quitting, ["sum(time) <= 4.5"])
     assert run.constraints[0].verdict == "met" and run.score <= 4
-    assert run.metrics["multiplier/sum(time)"][-1] > 0.3
+    # At a multiplier of 1 a step is worth nothing. Lengths are whole numbers, so it circles that value for ever.
+    late = np.array_split(run.metrics["multiplier/sum(time)"], 2)[1]
+    assert 0.5 < np.exp(np.log(late).mean()) < 2
 
 
 def test_a_correction_replaces_a_controller_that_earns_more_but_breaks_the_bound():

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import gymnasium
 import numpy as np
@@ -126,10 +127,9 @@ def test_a_run_of_each_version_resumes_as_it_did_when_written(fixture, tmp_path)
 def test_a_version_1_run_with_extras_resumes_as_it_did_when_written(name, tmp_path, monkeypatch):
     """Between them: replay, memory, stacked frames, a novelty bonus, masks, snapshots, and each kind of phase."""
     fixture = FIXTURE.with_name(name)
-    if name == "v1-team":
-        # Version 1's replay had no averaged critic. In the other replay run, that changes too little to see.
-        design = PenaltyPPOReplay.critic_design.fget
-        monkeypatch.setattr(PenaltyPPOReplay, "critic_design", property(lambda x: design(x)._replace(averaged=False)))
+    # Version 1's actor asked the critic as it learned, and not an average.
+    term = PenaltyPPOReplay.actor_term
+    monkeypatch.setattr(PenaltyPPOReplay, "actor_term", lambda x, y, z: term(x, replace(y, average_critic=None), z))
     # Version 1's VPG had Adam's usual momentum, and no limit on the KL.
     as_then = {"policy_momentum": 0.9, "kl_limit": None} if name == "v1-vpg" else {}
     run = upswing.resume(shutil.copytree(fixture, tmp_path / "run"), progress=False, **as_then)

@@ -10,6 +10,8 @@ from small_studies import FIXTURES, SETTINGS, in_process, results, wait_for, wri
 
 import upswing
 from upswing.cli import main as cli
+from upswing.studies.recipe import Recipe
+from upswing.training.config import resolve_config
 
 pytestmark = pytest.mark.usefixtures("without_figures")
 
@@ -125,3 +127,18 @@ def test_a_version_1_study_opens_and_has_nothing_left_to_run(tmp_path):
     assert modified(root) == before and len(before) == 4
     for old, new in zip(table, read_table(root / "summary.csv"), strict=True):
         assert new.items() >= old.items()
+
+
+@pytest.mark.parametrize(
+    ("then", "given", "changed"),
+    [
+        (0.95, {}, []),
+        (0.95, {"gae_lambda": 0.95}, []),
+        (0.95, {"gae_lambda": 0.9}, ["gae_lambda"]),
+        (0.8, {}, ["gae_lambda"]),
+    ],
+)
+def test_a_default_that_has_changed_since_version_1_is_no_change_by_the_user(then, given, changed):
+    recipe = Recipe(resolve_config({"env": "CartPole-v1"} | given), ())
+    stored = {name: value for name, value in recipe.identity.items() if name != "deliver"} | {"gae_lambda": then}
+    assert recipe.differences(stored) == changed

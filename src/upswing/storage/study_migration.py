@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import CodeType
 
 import cloudpickle
@@ -11,13 +11,25 @@ import numpy as np
 from upswing.core import references
 from upswing.core.types import Table
 
+# The defaults of 0.1 that have changed since.
+_DEFAULTS = {"gae_lambda": 0.95}
+_REPLAY_DEFAULTS = {
+    "gae_lambda": 0.7,
+    "gamma": "linear:0.992:0.997",
+    "target_entropy": "exponential:1.0:0.2",
+    "forecast_weight": 10.0,
+}
+
 
 def is_from_0_1(settings: Table) -> bool:
     return not settings.keys() & {"deliver", "controller"}
 
 
-def in_present_terms(stored: Table, present: Table) -> Table:
-    """Stored settings, with `present`'s value wherever 0.1 asked for the same run in other words."""
+def in_present_terms(stored: Table, present: Table, given: Collection[str] = ()) -> Table:
+    """Stored settings, with `present`'s value wherever 0.1 asked for the same thing in other words.
+
+    A setting that had its default then, and that the user has not `given` now, asks for the default both times.
+    """
     if not is_from_0_1(stored):
         return stored
     # 0.1 always delivered the last policy, had to state a cap, and ignored initial_std in a warm start.
@@ -26,7 +38,13 @@ def in_present_terms(stored: Table, present: Table) -> Table:
         synonyms["eval_max_steps"] = "none"
     if stored.get("warm_start", "none") != "none":
         synonyms["initial_std"] = "none"
-    return stored | {name: value for name, value in synonyms.items() if present.get(name) == value}
+    defaults = _REPLAY_DEFAULTS if "forecast_weight" in stored else _DEFAULTS
+    left_out = (defaults.keys() & present.keys()) - set(given)
+    return (
+        stored
+        | {name: value for name, value in synonyms.items() if present.get(name) == value}
+        | {name: present[name] for name in left_out if stored.get(name) == defaults[name]}
+    )
 
 
 def code_digest_in_0_1(file_digests: bytes, objects: Iterable[object]) -> str | None:

@@ -72,7 +72,7 @@ class Recipe:
             files = JobFiles.of(self.config, self.data, code)
             if earlier.get("code") == code_digest_in_0_1(files.digests, self.config.placeholders().values()):
                 earlier = earlier | {"code": self.identity.get("code")}
-        earlier = in_present_terms(earlier, self.identity)
+        earlier = in_present_terms(earlier, self.identity, self.config.given)
         names = earlier.keys() | (self.identity.keys() & {"code", *self.config.given})
         return sorted(name for name in names if earlier.get(name) != self.identity.get(name))
 
