@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -29,7 +30,7 @@ from small_runs import stop_at
 
 import upswing
 from upswing.algorithms.parts.batch import Batch
-from upswing.algorithms.replay.algorithm import PenaltyPPOReplay, follow_critic, outcomes_of
+from upswing.algorithms.replay.algorithm import PenaltyPPOReplay, follow_critic, keep_critic_small, outcomes_of
 from upswing.algorithms.replay.buffer import ReplayBuffer
 from upswing.core.rollout import Rollout
 from upswing.core.spaces import Layout
@@ -156,6 +157,25 @@ def test_the_surrogate_goes_over_every_choice_and_pays_the_critic_nothing(space)
     expected = derivative(lambda critic: critic_term(critic) + forecast_weight * forecast_term(critic), agent.critic)
     assert_allclose(flatten(gradient.critic), 0.3 * expected, atol=1e-4)
     assert not flatten(gradient.average_critic).any()
+
+
+@pytest.mark.parametrize("space", [BOX, DISCRETE], ids=["sampled", "exact"])
+def test_a_critic_that_has_grown_is_scaled_down_and_keeps_its_values(space):
+    def size(layer):
+        return np.sqrt(np.mean(flatten(layer) ** 2))
+
+    def resized(layer, wanted):
+        return jax.tree.map(lambda array: array * float(wanted / size(layer)), layer)
+
+    agent = make_agent(space, dataclasses.replace(ALGORITHM, critic_sizes=(8, 8)).critic_design)
+    layers = tuple(map(resized, agent.critic.body.layers, (3, 0.08)))
+    grown = eqx.tree_at(lambda own: own.critic.body.layers, agent, layers)
+    small = keep_critic_small(grown)
+    assert_allclose([*map(size, small.critic.body.layers)], [0.1, 0.08], rtol=1e-5)
+    states, taken, _ = samples_of(make_rollout(agent))
+    before, after = (q_values(one.critic, space, states, taken) for one in (grown, small))
+    assert before.std() > 0.01
+    assert_allclose(after, before, atol=1e-3)
 
 
 @pytest.mark.parametrize(("updates", "share"), [(0, 1), (10, 1), (40, 0.25), (5000, 0.1)])

@@ -127,11 +127,12 @@ def test_a_run_of_each_version_resumes_as_it_did_when_written(fixture, tmp_path)
 def test_a_version_1_run_with_extras_resumes_as_it_did_when_written(name, tmp_path, monkeypatch):
     """Between them: replay, memory, stacked frames, a novelty bonus, masks, snapshots, and each kind of phase."""
     fixture = FIXTURE.with_name(name)
-    # Version 1's actor asked the critic as it learned, and not an average.
+    # In version 1, replay's critic was left to grow, and the actor asked it as it learned.
+    monkeypatch.setattr("upswing.algorithms.replay.algorithm.keep_critic_small", lambda agent: agent)
     term = PenaltyPPOReplay.actor_term
     monkeypatch.setattr(PenaltyPPOReplay, "actor_term", lambda x, y, z: term(x, replace(y, average_critic=None), z))
-    # Version 1's VPG had Adam's usual momentum, and no limit on the KL.
-    as_then = {"policy_momentum": 0.9, "kl_limit": None} if name == "v1-vpg" else {}
+    # Nothing limited the KL, and VPG had Adam's usual momentum.
+    as_then = {"kl_limit": None} | ({"policy_momentum": 0.9} if name == "v1-vpg" else {})
     run = upswing.resume(shutil.copytree(fixture, tmp_path / "run"), progress=False, **as_then)
     found, expected = learned(run.policy), learned(upswing.load_policy(fixture / "resumed.safetensors"))
     np.testing.assert_allclose(found, expected, atol=1e-3)

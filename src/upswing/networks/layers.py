@@ -34,6 +34,14 @@ class Dense(eqx.Module):
     def __call__(self, x: Float[Array, "n inputs"]) -> Float[Array, "n outputs"]:
         return affine(x, self.weight, self.bias)
 
+    def no_larger_than(self, size: float) -> "Dense":
+        """The layer, scaled down if the root mean square of its weights and biases is over `size`."""
+        mean_square = (jnp.square(self.weight).sum() + jnp.square(self.bias).sum()) / (
+            self.weight.size + self.bias.size
+        )
+        factor = size * jax.lax.rsqrt(jnp.maximum(mean_square, size**2))
+        return Dense(factor * self.weight, factor * self.bias)
+
 
 @stored("layers")
 class MLP(eqx.Module):

@@ -231,7 +231,7 @@ class ReplaySettings(PenaltySettings):
     )
     epochs: int = inherited(PenaltySettings, "epochs", 1)
     minibatch_size: int = inherited(PenaltySettings, "minibatch_size", 256)
-    kl_limit: float | None = inherited(PenaltySettings, "kl_limit", None)
+    kl_limit: float | None = inherited(PenaltySettings, "kl_limit", 0.1)
     max_grad_norm: float | None = inherited(PenaltySettings, "max_grad_norm", None)
     adam_epsilon: float = inherited(PenaltySettings, "adam_epsilon", 1e-8)
     target_entropy: float | None = inherited(PenaltySettings, "target_entropy", Schedule("exponential:0.6:0.2"))
@@ -249,7 +249,7 @@ class ReplaySettings(PenaltySettings):
     )
     critic_sizes: tuple[int, ...] = setting((128, 128), "Widths of the critic's hidden layers.", at_least=1)
     forecast_weight: float | None = setting(
-        20.0,
+        10.0,
         "The weight of the critic's forecast of each step, against its TD error; none for no forecast.",
         at_least=0,
     )

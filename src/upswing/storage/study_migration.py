@@ -13,12 +13,7 @@ from upswing.core.types import Table
 
 # The defaults of 0.1 that have changed since.
 _DEFAULTS = {"gae_lambda": 0.95}
-_REPLAY_DEFAULTS = {
-    "gae_lambda": 0.7,
-    "gamma": "linear:0.992:0.997",
-    "target_entropy": "exponential:1.0:0.2",
-    "forecast_weight": 10.0,
-}
+_REPLAY_DEFAULTS = {"gamma": "linear:0.992:0.997", "target_entropy": "exponential:1.0:0.2"}
 
 
 def is_from_0_1(settings: Table) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Scalar, ScalarLike
@@ -26,6 +27,7 @@ from upswing.settings.algorithms import ReplaySettings
 _SEQUENCE_LENGTH = 16
 _ROUNDING = 1e-5
 _AVERAGED_UPDATES = 10
+_LARGEST_WEIGHTS = 0.1
 
 
 @stored("descent", "buffer")
@@ -87,8 +89,18 @@ class PenaltyPPOReplay(ReplaySettings, Penalised):
         agent, descent, metrics = now.fit(agent, state.descent, replayed, fresh, keys)
         # No rule adapts during the warm-up, when it would mistake the still actor for one that is held back too hard.
         adapted = jax.tree.map(lambda new, old: jnp.where(warmed_up, new, old), descent.adapted, state.descent.adapted)
-        agent = follow_critic(agent, state.buffer.seen / len(rollout.reward))
+        agent = follow_critic(keep_critic_small(agent), state.buffer.seen / len(rollout.reward))
         return agent, ReplayState(descent._replace(adapted=adapted), buffer), metrics
+
+
+def keep_critic_small(agent: Agent) -> Agent:
+    """Scale the critic's hidden layers down. They are normalised, so its values stay as they are.
+
+    Adam's steps have a fixed size, so weights that were left to grow would learn ever more slowly.
+    """
+    return eqx.tree_at(
+        lambda own: list(own.critic.body.layers), agent, replace_fn=lambda layer: layer.no_larger_than(_LARGEST_WEIGHTS)
+    )
 
 
 def follow_critic(agent: Agent, earlier_updates: ScalarLike) -> Agent:
