@@ -159,23 +159,20 @@ def test_the_surrogate_goes_over_every_choice_and_pays_the_critic_nothing(space)
     assert not flatten(gradient.average_critic).any()
 
 
-@pytest.mark.parametrize("space", [BOX, DISCRETE], ids=["sampled", "exact"])
-def test_a_critic_that_has_grown_is_scaled_down_and_keeps_its_values(space):
+@pytest.mark.parametrize(("space", "before", "after"), [(BOX, 3, 0.1), (DISCRETE, 3, 0.1), (BOX, 0.08, 0.08)])
+def test_a_critic_that_has_grown_is_scaled_down_and_keeps_its_values(space, before, after):
     def size(layer):
         return np.sqrt(np.mean(flatten(layer) ** 2))
 
-    def resized(layer, wanted):
-        return jax.tree.map(lambda array: array * float(wanted / size(layer)), layer)
-
-    agent = make_agent(space, dataclasses.replace(ALGORITHM, critic_sizes=(8, 8)).critic_design)
-    layers = tuple(map(resized, agent.critic.body.layers, (3, 0.08)))
-    grown = eqx.tree_at(lambda own: own.critic.body.layers, agent, layers)
+    agent = make_agent(space, ALGORITHM.critic_design)
+    factor = float(before / size(agent.critic.body))
+    grown = eqx.tree_at(lambda own: own.critic.body, agent, jax.tree.map(lambda x: factor * x, agent.critic.body))
     small = keep_critic_small(grown)
-    assert_allclose([*map(size, small.critic.body.layers)], [0.1, 0.08], rtol=1e-5)
+    assert size(small.critic.body) == pytest.approx(after)
     states, taken, _ = samples_of(make_rollout(agent))
-    before, after = (q_values(one.critic, space, states, taken) for one in (grown, small))
-    assert before.std() > 0.01
-    assert_allclose(after, before, atol=1e-3)
+    old, new = (q_values(one.critic, space, states, taken) for one in (grown, small))
+    assert old.std() > 0.01
+    assert_allclose(new, old, atol=1e-3)
 
 
 @pytest.mark.parametrize(("updates", "share"), [(0, 1), (10, 1), (40, 0.25), (5000, 0.1)])
