@@ -59,8 +59,7 @@ scored.seed(1000 * seed + 500)
 if library == "sbx" and isinstance(training.action_space, spaces.Discrete):
     print("null")
     sys.exit()
-# SAC is not used with scaled rewards, since its buffer would hold those of many scales.
-training = VecNormalize(training, norm_reward=library == "sb3")
+training = VecNormalize(training)
 scored = VecNormalize(scored, training=False, norm_reward=False)
 algorithm = stable_baselines3.PPO if library == "sb3" else importlib.import_module("sbx").SAC
 started = time.process_time()

@@ -141,4 +141,8 @@ def test_a_version_1_study_opens_and_has_nothing_left_to_run(tmp_path):
 def test_a_default_that_has_changed_since_version_1_is_no_change_by_the_user(then, given, changed):
     recipe = Recipe(resolve_config({"env": "CartPole-v1"} | given), ())
     stored = {name: value for name, value in recipe.identity.items() if name != "deliver"} | {"gae_lambda": then}
-    assert recipe.differences(stored) == changed
+    continued = recipe.continuing(stored)
+    assert continued.differences(stored) == changed
+    if not changed:
+        # The study now stores the new identity, and is run once more.
+        assert recipe.continuing(continued.identity).config.stored()["gae_lambda"] == then

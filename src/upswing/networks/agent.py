@@ -202,8 +202,8 @@ def taken_back(before: Agent, after: Agent, share: ScalarLike, names: Sequence[s
 
 def can_rewrite_inputs(agent: Agent) -> bool:
     """Whether it normalises its features and reads them with a built-in layer. A user's network is left alone."""
-    body = agent.policy.actor.body
-    return agent.policy.encoder.normalise and isinstance(body, MLP) and bool(body.layers)
+    have_layers = all(body.layers for body in agent.feature_readers if isinstance(body, MLP))
+    return agent.policy.encoder.normalise and isinstance(agent.policy.actor.body, MLP) and have_layers
 
 
 def rewrite_inputs(agent: Agent, encoder: Encoder, centre: Array, spread: Array) -> Agent:

@@ -116,7 +116,7 @@ class Encoder(eqx.Module):
     @property
     def gain(self) -> Float[Array, " d"]:
         """At most 1. It is lower for a feature that is noise, and for one that is sparse or has heavy tails."""
-        return self.relevance * density(self.absolute_deviation, self.moments)
+        return self.relevance * (density(self.absolute_deviation, self.moments) if self.normalise else 1)
 
     @property
     def scale(self) -> Float[Array, " d"]:

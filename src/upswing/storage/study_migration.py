@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from types import CodeType
 
 import cloudpickle
@@ -11,7 +11,9 @@ import numpy as np
 from upswing.core import references
 from upswing.core.types import Table
 
-# The defaults of 0.1 that have changed since.
+KEPT_DEFAULTS = "kept_defaults"
+"""In an identity, the settings that still have their defaults of 0.1."""
+# Those that have changed since.
 _DEFAULTS = {"gae_lambda": 0.95}
 _REPLAY_DEFAULTS = {"gamma": "linear:0.992:0.997", "target_entropy": "exponential:1.0:0.2"}
 
@@ -20,11 +22,8 @@ def is_from_0_1(settings: Table) -> bool:
     return not settings.keys() & {"deliver", "controller"}
 
 
-def in_present_terms(stored: Table, present: Table, given: Collection[str] = ()) -> Table:
-    """Stored settings, with `present`'s value wherever 0.1 asked for the same thing in other words.
-
-    A setting that had its default then, and that the user has not `given` now, asks for the default both times.
-    """
+def in_present_terms(stored: Table, present: Table) -> Table:
+    """Stored settings, with `present`'s value wherever 0.1 asked for the same run in other words."""
     if not is_from_0_1(stored):
         return stored
     # 0.1 always delivered the last policy, had to state a cap, and ignored initial_std in a warm start.
@@ -33,13 +32,15 @@ def in_present_terms(stored: Table, present: Table, given: Collection[str] = ())
         synonyms["eval_max_steps"] = "none"
     if stored.get("warm_start", "none") != "none":
         synonyms["initial_std"] = "none"
-    defaults = _REPLAY_DEFAULTS if "forecast_weight" in stored else _DEFAULTS
-    left_out = (defaults.keys() & present.keys()) - set(given)
-    return (
-        stored
-        | {name: value for name, value in synonyms.items() if present.get(name) == value}
-        | {name: present[name] for name in left_out if stored.get(name) == defaults[name]}
-    )
+    return stored | {name: value for name, value in synonyms.items() if present.get(name) == value}
+
+
+def earlier_defaults(identity: Table) -> Table:
+    """The settings that a stored study or search took from 0.1's defaults, and whose defaults have changed since."""
+    if not is_from_0_1(identity):
+        return identity.get(KEPT_DEFAULTS, {})
+    defaults = _REPLAY_DEFAULTS if "forecast_weight" in identity else _DEFAULTS
+    return {name: value for name, value in defaults.items() if identity.get(name) == value}
 
 
 def code_digest_in_0_1(file_digests: bytes, objects: Iterable[object]) -> str | None:

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from upswing.core import references
@@ -13,11 +13,18 @@ from upswing.core.types import Table
 from upswing.core.user_files import stated_code_behind
 from upswing.envs.registry import find_spec
 from upswing.jobs.job import Job, JobFiles, modules_of_objects
+from upswing.settings.fields import settings_of
 from upswing.settings.run import PATH_SETTINGS, without_incidentals
 from upswing.storage import run_folder
 from upswing.storage.config_file import write_config
 from upswing.storage.step_log import log_files
-from upswing.storage.study_migration import code_digest_in_0_1, in_present_terms, is_from_0_1
+from upswing.storage.study_migration import (
+    KEPT_DEFAULTS,
+    code_digest_in_0_1,
+    earlier_defaults,
+    in_present_terms,
+    is_from_0_1,
+)
 from upswing.training.callback import LABELS
 from upswing.training.config import Config
 from upswing.training.registration import Registration
@@ -29,6 +36,8 @@ class Recipe:
     config: Config
     data: tuple[Path, ...]
     """The data files that the user listed."""
+    kept_defaults: Table = field(default_factory=dict)
+    """The defaults of an earlier release that `config` has in place of today's."""
 
     @classmethod
     def checked(cls, config: Config, data: tuple[Path, ...]) -> "Recipe":
@@ -43,6 +52,16 @@ class Recipe:
             if not (source is None or log_files(source) or Controller(source).is_built_in):
                 Controller(source).load()
         return cls(config, data)
+
+    def continuing(self, earlier: Table) -> "Recipe":
+        """The recipe with the defaults that an earlier identity began with, so that its old and new runs are alike."""
+        config, known = self.config, settings_of(type(self.config.algorithm))
+        chosen = config.given | config.preset.keys()
+        kept = {name: x for name, x in earlier_defaults(earlier).items() if name in known and name not in chosen}
+        if not kept:
+            return self
+        algorithm = replace(config.algorithm, **{name: known[name].parse(value) for name, value in kept.items()})
+        return Recipe(replace(config, algorithm=algorithm, given=config.given.union(kept)), self.data, kept)
 
     @property
     def steps(self) -> int:
@@ -63,6 +82,8 @@ class Recipe:
         if objects := self.config.unnamed():
             parts = ((one.code, one.arguments) if isinstance(one, Registration) else one for one in objects.values())
             settings["objects"] = Fingerprint(parts, state=True).digest[:16]
+        if self.kept_defaults:
+            settings[KEPT_DEFAULTS] = self.kept_defaults
         return json.loads(json.dumps(settings, default=str))
 
     def differences(self, earlier: Table) -> list[str]:
@@ -72,8 +93,8 @@ class Recipe:
             files = JobFiles.of(self.config, self.data, code)
             if earlier.get("code") == code_digest_in_0_1(files.digests, self.config.placeholders().values()):
                 earlier = earlier | {"code": self.identity.get("code")}
-        earlier = in_present_terms(earlier, self.identity, self.config.given)
-        names = earlier.keys() | (self.identity.keys() & {"code", *self.config.given})
+        earlier = in_present_terms(earlier, self.identity)
+        names = (earlier.keys() - {KEPT_DEFAULTS}) | (self.identity.keys() & {"code", *self.config.given})
         return sorted(name for name in names if earlier.get(name) != self.identity.get(name))
 
     def prepare_job(self, folder: Path, seed: int, **labels: object) -> Job:

@@ -49,7 +49,9 @@ def run_study(wanted: Study, root: Path, workers: int | None, scheduler: Schedul
     _warn_of_uneven_presets(wanted)
     _warn_of_identical_variants(wanted)
     with run_folder.locked(root):
-        index = _updated_index(wanted, StudyIndex.read(root).entries if (root / INDEX).exists() else [], root)
+        earlier = StudyIndex.read(root).entries if (root / INDEX).exists() else []
+        wanted = _continuing(wanted, earlier)
+        index = _updated_index(wanted, earlier, root)
         runs = [
             (entry.run(root, seed), entry, seed)
             for entry in index.entries
@@ -69,6 +71,17 @@ def run_study(wanted: Study, root: Path, workers: int | None, scheduler: Schedul
             while runner.pending:
                 runner.collect()
         return report(root)
+
+
+def _continuing(wanted: Study, earlier: list[StudyEntry]) -> Study:
+    """The study, in which an entry that the user has not changed keeps the defaults that it began with."""
+    recipes = dict(wanted.recipes)
+    for entry in reversed(earlier):
+        if recipe := wanted.recipes.get((entry.env, entry.variant)):
+            continued = recipe.continuing(entry.identity)
+            if not continued.differences(entry.identity):
+                recipes[entry.env, entry.variant] = continued
+    return dataclasses.replace(wanted, recipes=recipes)
 
 
 def _updated_index(wanted: Study, earlier: list[StudyEntry], root: Path) -> StudyIndex:

@@ -84,17 +84,18 @@ def tune(
     fixed = read_config(Path(config).expanduser()) if config else {}
     fixed |= given_settings(settings, env=env, algo=algo, steps=steps)
     data, root = data_files(files or [], Path()), Path(out).expanduser()
+    earlier = read_json(root / TUNING) if (root / TUNING).exists() else {}
 
     def recipe_for(chosen: Table) -> Recipe:
-        return Recipe.checked(resolve_config(fixed | chosen), data)
+        return Recipe.checked(resolve_config(fixed | chosen), data).continuing(earlier.get("identity", {}))
 
     base = recipe_for({})
     if not base.config.run.score_episodes:
         raise SettingError("Tuning compares scores, so score_episodes cannot be 0.")
     left_out: dict[str, str] = {}
-    if space is None and (root / TUNING).exists():
+    if space is None and earlier:
         # The default space may have changed since the search began.
-        space = read_json(root / TUNING)["space"]
+        space = earlier["space"]
     elif space is None:
         space, left_out = _usable_default_space(base, recipe_for)
     table = read_space(space, base.config)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Scalar, ScalarLike
@@ -22,6 +21,7 @@ from upswing.maths.statistics import Rows, standardise, weighted_mean, weighted_
 from upswing.networks.agent import Agent, blend
 from upswing.networks.critics import CriticDesign
 from upswing.networks.encoder import KNEE, side_by_side
+from upswing.networks.layers import MLP
 from upswing.settings.algorithms import ReplaySettings
 
 _SEQUENCE_LENGTH = 16
@@ -98,13 +98,16 @@ def keep_critic_small(agent: Agent) -> Agent:
 
     Adam's steps have a fixed size, so weights that were left to grow would learn ever more slowly.
     """
-    return eqx.tree_at(
-        lambda own: list(own.critic.body.layers), agent, replace_fn=lambda layer: layer.no_larger_than(_LARGEST_WEIGHTS)
-    )
+    body = agent.critic.body
+    # A subclass may ask for another critic.
+    if not (isinstance(body, MLP) and body.activation == "normalised-relu"):
+        return agent
+    layers = tuple(layer.no_larger_than(_LARGEST_WEIGHTS) for layer in body.layers)
+    return replace(agent, critic=replace(agent.critic, body=replace(body, layers=layers)))
 
 
 def follow_critic(agent: Agent, earlier_updates: ScalarLike) -> Agent:
-    """Move the average towards the critic. It spans the last tenth of the updates, and at most ten.
+    """Move the average towards the critic. It spans a tenth of `earlier_updates`, and at most ten.
 
     The latest weights are noisy from their last minibatches, and an actor that asked them would chase that noise.
     """
