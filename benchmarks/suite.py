@@ -47,7 +47,7 @@ def print_table(scores: pandas.DataFrame, labels: dict[str, str]) -> None:
     means = means[[*REFERENCES, *means.columns.drop(REFERENCES)]]
     print(f"| task | {' | '.join(means.columns)} |\n|" + " --- |" * (1 + len(means.columns)))
     for env, row in means.iterrows():
-        cells = ("" if np.isnan(x) else f"{x:,.0f}" if abs(x) >= 100 else f"{x:.3g}" for x in row)
+        cells = ("" if np.isnan(x) else f"{x:,.0f}" if abs(x) >= 100 else f"{round(x, 12):.3g}" for x in row)
         print(f"| {labels.get(env, env)} | {' | '.join(cells)} |".replace("| -", "| −"))
     low, high = (scores["env"].map(ends) for ends in (means["random"], means.max(axis=1)))
     # A task on which nothing beats random has no scale.
@@ -68,7 +68,7 @@ def print_table(scores: pandas.DataFrame, labels: dict[str, str]) -> None:
 
 
 def interval(estimate: tuple[float, float, float]) -> str:
-    return "{:.2f} ({:.2f} to {:.2f})".format(*estimate).replace("-", "−")
+    return "{:.3f} ({:.3f} to {:.3f})".format(*estimate).replace("-", "−")
 
 
 if __name__ == "__main__":
