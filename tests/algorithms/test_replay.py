@@ -34,6 +34,7 @@ from upswing.algorithms.replay.algorithm import PenaltyPPOReplay, follow_critic,
 from upswing.algorithms.replay.buffer import ReplayBuffer
 from upswing.core.rollout import Rollout
 from upswing.core.spaces import Layout
+from upswing.learning.stages.focus import focus
 from upswing.maths.returns import RewardScaler
 from upswing.networks.agent import Agent, Inputs
 from upswing.networks.history import History
@@ -173,6 +174,18 @@ def test_a_critic_that_has_grown_is_scaled_down_and_keeps_its_values(space, befo
     old, new = (q_values(one.critic, space, states, taken) for one in (grown, small))
     assert old.std() > 0.01
     assert_allclose(new, old, atol=1e-3)
+
+
+def test_a_critic_with_layers_that_are_not_normalised_is_left_as_it_is():
+    agent = make_agent(BOX, ALGORITHM.critic_design._replace(normalised_sizes=None))
+    assert flatten(agent.critic.body).std() > 0.1
+    assert_array_equal(flatten(keep_critic_small(agent).critic), flatten(agent.critic))
+
+
+def test_focus_leaves_an_agent_alone_whose_critic_has_no_hidden_layer():
+    agent = make_agent(BOX, ALGORITHM.critic_design._replace(normalised_sizes=()), normalise_observations=True)
+    rollout = make_rollout(agent)
+    assert focus(agent, rollout.observation, rollout.valid_rows) is agent
 
 
 @pytest.mark.parametrize(("updates", "share"), [(0, 1), (10, 1), (40, 0.25), (5000, 0.1)])

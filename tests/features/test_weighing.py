@@ -69,6 +69,15 @@ def test_the_absolute_deviation_is_a_mean_over_all_rollouts_and_leaves_padding_o
     assert_allclose(observe(encoder, later, valid, True).absolute_deviation, expected, rtol=0.08)
 
 
+@pytest.mark.parametrize("normalise", [True, False])
+def test_only_a_normalised_feature_has_a_gain(normalise):
+    encoder = Encoder.create(Layout.of(spaces.Box(-1, 1, (1,)), "observation"), normalise)
+    rare = {encoder.layout.leaves[0].name: np.float32(np.arange(100) % 10 == 0).reshape(100, 1, 1)}
+    gain = encoder.observe(rare, jnp.ones((100, 1), bool), weigh=True).gain
+    # Its mean absolute deviation is 0.18, and its standard one 0.3.
+    assert_allclose(gain, 0.18 / 0.3 / 0.7 if normalise else 1, rtol=1e-3)
+
+
 def test_focus_does_not_turn_a_feature_up_again():
     agent, view = with_relevance(fitted(), 0.25, 1, 1), readings(1)
     features = focus(agent, view, np.ones(ROWS, np.float32), weigh=True).inputs(view).features
