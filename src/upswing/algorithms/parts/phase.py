@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree, Scalar, ScalarLike
 
 from upswing.algorithms.parts.batch import Batch
-from upswing.algorithms.parts.optimisers import MOMENTUM, Parameters, Step, create_optimiser
+from upswing.algorithms.parts.optimisers import MOMENTUM, FlatAdam, OptaxByPart, Parameters, Step, create_optimiser
 from upswing.algorithms.parts.terms import Loss, evaluate_loss
 from upswing.core.errors import SettingError
 from upswing.maths.shuffle import shuffled_grid
@@ -48,16 +48,17 @@ class Phase:
 
     def init(self, settings: AlgorithmSettings, agent: Agent) -> PyTree:
         """The optimiser's first state."""
-        return create_optimiser(
-            settings, Parameters(agent, self.trains), self.rate_factors is not None, self.momentum
-        ).init()
+        return self._optimiser(settings, agent).init()
+
+    def _optimiser(self, settings: AlgorithmSettings, agent: Agent) -> FlatAdam | OptaxByPart:
+        return create_optimiser(settings, Parameters(agent, self.trains), self.rate_factors is not None, self.momentum)
 
     def run(
         self, settings: AlgorithmSettings, agent: Agent, state: PyTree, batch: Batch, measured: Batch, key: PRNGKeyArray
     ) -> tuple[Agent, PyTree, Scalar]:
         """Train on `batch`, asking `stop` about `measured`. Gives the agent, the state and the number of steps."""
-        parameters = Parameters(agent, self.trains)
-        optimiser = create_optimiser(settings, parameters, self.rate_factors is not None, self.momentum)
+        optimiser = self._optimiser(settings, agent)
+        parameters = optimiser.parameters
         size = self.minibatch_size or settings.minibatch_size
         epochs = settings.epochs if self.epochs is None else self.epochs
 
