@@ -60,7 +60,8 @@ class Recipe:
         kept = {name: x for name, x in earlier_defaults(earlier).items() if name in known and name not in chosen}
         if not kept:
             return self
-        algorithm = replace(config.algorithm, **{name: known[name].parse(value) for name, value in kept.items()})
+        values = {name: known[name].parse(value, schedules=True) for name, value in kept.items()}
+        algorithm = replace(config.algorithm, **values)
         return Recipe(replace(config, algorithm=algorithm, given=config.given.union(kept)), self.data, kept)
 
     @property
