@@ -146,3 +146,13 @@ def test_a_default_that_has_changed_since_version_1_is_no_change_by_the_user(the
     if not changed:
         # The study now stores the new identity, and is run once more.
         assert recipe.continuing(continued.identity).config.stored()["gae_lambda"] == then
+
+
+def test_a_version_1_study_of_replay_keeps_the_schedules_that_it_began_with():
+    then = {"gamma": "linear:0.992:0.997", "target_entropy": "exponential:1.0:0.2"}
+    recipe = Recipe(resolve_config({"env": "CartPole-v1", "algo": "penalty-ppo-replay"}), ())
+    stored = {name: value for name, value in recipe.identity.items() if name != "deliver"} | then
+    continued = recipe.continuing(stored)
+    assert recipe.differences(stored) == sorted(then)
+    assert continued.differences(stored) == []
+    assert {name: continued.identity[name] for name in then} == then
