@@ -3,7 +3,9 @@ import enum
 import functools
 import importlib
 import os
+import sys
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -15,7 +17,8 @@ import upswing
 from upswing.collect.acting import RandomPlayer
 from upswing.collect.host import _places
 from upswing.collect.runner import play_rounds
-from upswing.envs.host import placement, workload
+from upswing.envs.adapters.gymnasium import GymnasiumPool
+from upswing.envs.host import placement, spare_workers, workload
 from upswing.envs.host.workload import StepTime, Workload, best_shard_count
 
 
@@ -37,6 +40,56 @@ def test_workers_change_nothing_in_a_run(env, settings, arrangement, monkeypatch
     alone = upswing.train(env, steps=72, **settings)
     monkeypatch.setattr(placement.Placement, "_choose_workers", lambda *_: arrangement)
     assert_same_run(alone, upswing.train(env, steps=72, **settings))
+
+
+def test_the_shortcut_of_quiet_steps_changes_nothing_in_a_run(monkeypatch):
+    settings = TINY | {"eval_every": 24, "eval_episodes": 3, "score_episodes": 5, "env_kwargs": {"length": 7}}
+    step, strides = GymnasiumPool.step, []
+
+    def counted(self, actions, active=None, reflex=None):
+        result = step(self, actions, active, reflex)
+        strides.append((active is None, result.taken / self.num_envs))
+        return result
+
+    class Paid(Counter):
+        def step(self, action):
+            observation, _, ended, _, _ = super().step(action)
+            pay = float(action[0] + self.np_random.normal())
+            return observation + action, pay, ended, False, {"pay": pay}
+
+    monkeypatch.setattr(GymnasiumPool, "step", counted)
+    quick = upswing.train(Paid, steps=72, **settings)
+    assert {is_training for is_training, stride in strides if stride > 1} == {True, False}
+    monkeypatch.setattr(GymnasiumPool, "step", lambda self, actions, active=None, _=None: step(self, actions, active))
+    slow = upswing.train(Paid, steps=72, **settings)
+    assert_same_run(quick, slow)
+    assert quick.evaluation.lengths == [7] * 5
+
+
+def test_a_spare_worker_takes_on_what_changed_after_it_started(tmp_path, monkeypatch):
+    class Placed(Counter):
+        def observe(self):
+            return np.float32([os.getpid() * (os.environ["PLANT"] == str(Path.cwd()) == sys.path[0])])
+
+    monkeypatch.setattr(spare_workers, "available_cores", lambda: 2)
+    with spare_workers.spare_workers("plant.py:Plant") as start:
+        start()
+        start()
+        taken, unused = (child.process for child in spare_workers._spares)
+        monkeypatch.setenv("PLANT", str(tmp_path))
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend(tmp_path)
+        with contextlib.closing(placement_of(source_of(Placed, workers=1)).make_copies(1)) as pool:
+            assert pool.reset([0])["all"]["observation"].item() == taken.pid
+    assert unused.poll() is not None
+
+
+@pytest.mark.parametrize(("env", "cores"), [("Pendulum-v1", 2), ("HalfCheetah-v5", 1)])
+def test_no_spare_starts_for_a_compiled_task_or_on_one_core(env, cores, monkeypatch):
+    monkeypatch.setattr(spare_workers, "available_cores", lambda: cores)
+    with spare_workers.spare_workers(env) as start:
+        start()
+        assert spare_workers.take_spare() is None
 
 
 @pytest.mark.parametrize("env_restarts", [0, 1])

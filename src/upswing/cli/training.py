@@ -49,23 +49,30 @@ def train(parser: Parser, words: list[str]) -> int | None:
     """Train a policy on an env."""
     add_train_flags(parser)
     options = parser.read(words)
-    with importing_libraries():
-        from upswing.training.config import resolve_config
-        from upswing.training.train import start_run
-
     out, file = options.pop("out", None), options.pop("config", None)
     overwrite, video, quiet = (options.pop(name, False) for name in ("overwrite", "video", "quiet"))
     if "seeds" in options:
         if video:
             raise SettingError("--video records one run. Afterwards, use `upswing play DIR/seed-0 --video FILE`.")
-        results = upswing.train_seeds(out=out, config=file, overwrite=overwrite, progress=not quiet, **options)
-        return print_seeds(results)
+        with importing_libraries():
+            train_seeds = upswing.train_seeds
+        return print_seeds(train_seeds(out=out, config=file, overwrite=overwrite, progress=not quiet, **options))
     for flag in sorted(options.keys() & {"scheduler", "files"}, reverse=True):
         raise SettingError(f"--{flag} is for several seeds on a cluster. Add --seeds N, even if N is 1.")
-    config = resolve_config(options, file)
     with contextlib.ExitStack() as resources:
-        folder = Path(out).expanduser() if out else True
-        finished = start_run(config, folder, overwrite, resources).run(not quiet)
+        with contextlib.ExitStack() as starting:
+            with importing_libraries():
+                from upswing.envs.host.spare_workers import spare_workers
+
+                start_spare = starting.enter_context(spare_workers(options.get("env")))
+                start_spare()
+                from upswing.training.config import resolve_config
+                from upswing.training.train import start_run
+            # Evaluation has a worker of its own.
+            start_spare()
+            config = resolve_config(options, file)
+            loop = start_run(config, Path(out).expanduser() if out else True, overwrite, resources)
+        finished = loop.run(not quiet)
     print_run(finished)
     if video:
         _record(finished, config.env, config.env_settings)

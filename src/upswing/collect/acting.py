@@ -8,10 +8,12 @@ import numpy as np
 from upswing.collect.controlling import ControllerPlayer
 from upswing.core.spaces import MEMORY, Arrays, Layout, centred
 from upswing.envs.contract import Flags, GroupArrays, Step, Transition, combined
+from upswing.envs.groups import ALL
 from upswing.envs.random_actions import random_actions, zero_actions
 from upswing.networks.history import History
 
 KeyData = tuple[int, int]
+NO_KEY = 0, 0
 KEY, NOISE, SAMPLE = "/key", ("/noise/0", "/noise/1"), ("/sample/0", "/sample/1")
 """The names of a random key, and for each of a policy's heads, of its noise and its raw sample."""
 
@@ -67,7 +69,7 @@ class PolicyPlayer:
     """Acts with a policy, and keeps its history and its controller."""
 
     def __init__(self, policy: HostPolicy, controller: ControllerPlayer | None) -> None:
-        self._policy, self._controller = policy, controller
+        self._policy, self._controller, self._history = policy, controller, policy.history or None
 
     def begin(self, observation: Arrays, active: Flags | None = None) -> None:
         if self._controller:
@@ -83,12 +85,17 @@ class PolicyPlayer:
         if self._controller:
             transition = self._controller.advise(transition, active)
         following, self._final_view = transition.observation, transition.final_observation
-        if history := self._policy.history:
+        if history := self._history:
             self._final_view = history.follow(self.view, self._final_view, self._outputs.get(MEMORY), self._outputs)
             following = self._final_view
             if (starts := transition.starts_anew).any():
                 following = history.restart(following, transition.observation, starts)
         self.view = following
+
+    @property
+    def is_memoryless(self) -> bool:
+        """Whether it needs only the latest observation to act: no history, no controller and no key."""
+        return not (self._history or self._controller or self._policy.takes_key)
 
     def _randomness(self, key: KeyData) -> Arrays:
         return {KEY: np.array(key, np.uint32)} if self._policy.takes_key else {}
@@ -99,24 +106,41 @@ class RolloutRecorder(PolicyPlayer):
 
     def __init__(self, policy: HostPolicy, controller: ControllerPlayer | None, noise: Arrays) -> None:
         super().__init__(policy, controller)
-        self._noise, self._samples = noise, SAMPLE[: len(noise)]
-        self.rows: list[tuple[object, ...]] = []
-        """Each step's view, raw action and final view, and then the rest of its `Transition`."""
+        self._noise, self._noise_by_step = noise, list[Arrays]()
+        self._rows: list[tuple[Arrays, Arrays, Arrays, object, Transition | None]] = []
+        """Each step's view, the policy's outputs, the final view, the rewards, and any `Transition`."""
 
     def observe(self, transition: Transition, active: Flags | None = None) -> None:
         view = self.view
         super().observe(transition)
-        self.rows.append((view, tuple([self._outputs[x] for x in self._samples]), self._final_view, *transition[2:]))
+        self._rows.append((view, self._outputs, self._final_view, transition.reward, transition))
+
+    def react(self, observations: Arrays, rewards: list[float]) -> Arrays:
+        """`observe` and `act` for a memoryless player, after a step in which no episode ended."""
+        self._rows.append((self.view, self._outputs, observations, rewards, None))
+        self.view = observations
+        return self.act(NO_KEY)
+
+    def record(self) -> tuple[object, ...]:
+        """The views, raw actions and final views, and then the rest of the `Transition`s, as [time, lane] arrays."""
+        views, outputs, finals, rewards, transitions = zip(*self._rows, strict=True)
+        actions = tuple(np.array([own[name] for own in outputs]) for name in SAMPLE[: len(self._noise)])
+        no, yes = np.zeros(len(rewards[0]), bool), np.ones(len(rewards[0]), bool)
+        rest = combined([transition[3:] if transition else (no, no, yes, None) for transition in transitions], np.array)
+        return combined(views, np.array), actions, combined(finals, np.array), np.array(rewards), *rest
 
     def _randomness(self, key: KeyData) -> Arrays:
-        return {name: noise[len(self.rows)] for name, noise in self._noise.items()}
+        if not self._rows:
+            steps = zip(*self._noise.values(), strict=True)
+            self._noise_by_step = [dict(zip(self._noise, parts, strict=True)) for parts in steps]
+        return self._noise_by_step[len(self._rows)]
 
 
 class Played(NamedTuple):
     """What the players of some envs did in a rollout, by group."""
 
     records: dict[str, tuple[object, ...]]
-    """A recorder's rows, as arrays whose first axes are [time, lane]."""
+    """Each recorder's `record`."""
     views: GroupArrays
     """What to act on next."""
 
@@ -134,7 +158,10 @@ class RolloutDriver(NamedTuple):
         for name, player in self.players.items():
             player.observe(step.groups[name])
 
+    def reaction(self) -> Callable[[Arrays, list[float]], Arrays] | None:
+        player = self.players.get(ALL)
+        return player.react if isinstance(player, RolloutRecorder) and player.is_memoryless else None
+
     def result(self) -> Played:
-        rows = {name: player.rows for name, player in self.players.items() if isinstance(player, RolloutRecorder)}
-        records = {name: combined(own, np.array) for name, own in rows.items()}
+        records = {name: x.record() for name, x in self.players.items() if isinstance(x, RolloutRecorder)}
         return Played(records, {name: player.view for name, player in self.players.items()})

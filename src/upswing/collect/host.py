@@ -21,7 +21,8 @@ from upswing.core.seeding import env_seeds
 from upswing.core.traces import Traces
 from upswing.core.types import Table
 from upswing.envs.attributes import require_attributes
-from upswing.envs.contract import Fault, Seeds, combined, drive, locating_faults
+from upswing.envs.contract import Fault, Seeds, combined, locating_faults
+from upswing.envs.driving import drive
 from upswing.envs.groups import ALL, OPPONENT, with_parities
 from upswing.envs.host.placement import Placement
 from upswing.envs.host.restarts import AT_THE_START
@@ -45,8 +46,10 @@ class HostCollector:
         can_act_apart = all(self._players.can_act_apart(policies[x], x, with_noise=True) for x in self._groups.learners)
         self._copies = placement.open_pool(num_envs, Workload(total_steps, steps if can_act_apart else 1))
         self._pool, self._steps, self._clock = placement.for_training(self._copies), steps, clock
-        self._acts_apart = can_act_apart and self._copies.has_workers and self._pool is self._copies
+        has_shards = self._pool is self._copies and (self._copies.has_workers or not self._restarts.allowed)
+        self._acts_apart = can_act_apart and has_shards
         placement.training_envs, placement.acts_apart = self._copies.num_envs, can_act_apart
+        self._can_save = True
         self._histories = {name: policy.history for name, policy in policies.items()}
         self._controller = next((self._players.controller_in(name, policy) for name, policy in policies.items()))
 
@@ -96,7 +99,8 @@ class HostCollector:
 
     def _save(self) -> list[str] | None:
         """Each env's state, and then that of any controller."""
-        states = self._pool.save()
+        states = self._pool.save() if self._can_save else None
+        self._can_save = states is not None
         if not (states and self._controller):
             return states
         return [*states, own] if (own := self._controller.save()) else None
@@ -195,7 +199,7 @@ class HostEvaluator(Evaluator):
             def task_for(envs: slice) -> Task:
                 return functools.partial(play_rounds, groups, players, [x[envs] for x in rounds], cap, traces)
 
-            parts = pool.run(task_for) if can_act_apart and pool.has_workers else [task_for(slice(None))(pool)]
+            parts = pool.run(task_for) if can_act_apart else [task_for(slice(None))(pool)]
             by_round = [combined(row) for row in zip(*parts, strict=True)]
             played = [by_round[index][env] for index, env in places]
             # An episode that a restart dropped is replaced by one with a new seed.

@@ -5,6 +5,7 @@ No call mixes the rows, and each row has a matrix product of its own. So a row's
 whichever rows are beside it.
 """
 
+import contextvars
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
@@ -16,6 +17,7 @@ from upswing.core.spaces import Arrays
 
 Values = list[Any]
 """Every array of a program, by its slot."""
+_NEUTRAL: dict[object, int] = {np.add: 0, np.multiply: 1}
 
 
 class Operation(NamedTuple):
@@ -40,16 +42,67 @@ class NumpyProgram:
     outputs: dict[str, int]
     repeated: frozenset[int]
     """The shared arrays to repeat for each row, since NumPy takes twice as long to broadcast them."""
-    _by_rows: dict[int, Values] = field(default_factory=dict)
+    _workspaces: dict[int, "_Workspace"] = field(default_factory=dict)
 
     def __call__(self, inputs: Arrays, /) -> Arrays:
-        if (rows := len(next(iter(inputs.values())))) not in self._by_rows:
-            self._by_rows[rows] = [x.repeat(rows, 0) if i in self.repeated else x for i, x in enumerate(self.values)]
-        values = self._by_rows[rows].copy()
-        for name, (slot, dtype) in self.inputs.items():
-            values[slot] = np.ascontiguousarray(inputs[name], dtype)[:, None]
-        run(self.operations, values)
-        return {name: values[slot][:, 0] for name, slot in self.outputs.items()}
+        if (rows := len(next(iter(inputs.values())))) not in self._workspaces:
+            self._workspaces[rows] = _Workspace(self, inputs, rows)
+        workspace = self._workspaces[rows]
+        return workspace.quietly(workspace.fill, inputs)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # Pickling would part a workspace's views from their arrays.
+        return NumpyProgram, (self.values, self.inputs, self.operations, self.outputs, self.repeated)
+
+
+class _Workspace:
+    """A program's arrays for one number of rows. Filling them again is a third quicker than making new ones."""
+
+    def __init__(self, program: NumpyProgram, example: Arrays, rows: int) -> None:
+        # NumPy is slower with a dtype that has been through a pickle, so each is looked up again by its type.
+        values: Values = [None if x is None else x.view(x.dtype.type) for x in program.values]
+        values = [x.repeat(rows, 0) if slot in program.repeated else x for slot, x in enumerate(values)]
+        for name, (slot, dtype) in program.inputs.items():
+            values[slot] = np.zeros((rows, 1, *example[name].shape[1:]), dtype.type)
+        # This does for every call what `np.errstate` would do for one, at less cost.
+        self.quietly = contextvars.copy_context().run
+        self.quietly(np.seterr, "ignore")
+        self._calls: list[tuple[Callable[..., object], object, object, np.ndarray]] = []
+        for operation in program.operations:
+            self.quietly(self._add, operation, values, operation.pick(program.values))
+        self._inputs = [(name, values[slot][:, 0]) for name, (slot, _) in program.inputs.items()]
+        self._outputs = [(name, values[slot][:, 0]) for name, slot in program.outputs.items()]
+
+    def _add(self, operation: Operation, values: Values, shared: Sequence[np.ndarray | None]) -> None:
+        """Make the operation's result, and note the call that fills it again. A view needs none."""
+        function, arguments = operation.function, operation.pick(values)
+        out = values[operation.result] = function(*arguments)
+        if function in _NEUTRAL:
+            for own, other in zip(arguments, reversed(shared), strict=True):
+                if other is not None and own.shape == out.shape and (other == _NEUTRAL[function]).all():
+                    values[operation.result] = own
+                    return
+        if isinstance(function, np.ufunc):
+            self._calls.append((function, arguments[0], arguments[1] if function.nin == 2 else None, out))
+        elif not np.may_share_memory(arguments[0], out):
+            self._calls.append((_call_into, function, arguments, out))
+
+    def fill(self, inputs: Arrays) -> Arrays:
+        for name, array in self._inputs:
+            array[...] = inputs[name]
+        for function, first, second, out in self._calls:
+            if second is None:
+                function(first, out=out)
+            else:
+                function(first, second, out=out)
+        outputs = {}
+        for name, array in self._outputs:
+            outputs[name] = array.copy()
+        return outputs
+
+
+def _call_into(function: Callable[..., np.ndarray], arguments: Sequence[np.ndarray], out: np.ndarray) -> None:
+    out[...] = function(*arguments)
 
 
 # As in JAX, an overflow or a NaN is only a value.
@@ -62,7 +115,7 @@ def run(operations: list[Operation], values: Values) -> None:
 def unless_zero(*arguments: np.ndarray, slots: list[int], operations: list[Operation]) -> np.ndarray:
     """Run operations on the arguments in `slots`, unless the first is all zeros. They would then give zeros too."""
     if not np.count_nonzero(arguments[0]):
-        return arguments[0]
+        return arguments[0].copy()
     values = [*map(dict(zip(slots, arguments, strict=True)).get, range(operations[-1].result + 1))]
     run(operations, values)
     return np.asarray(values[-1])

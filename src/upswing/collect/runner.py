@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from upswing.collect.acting import Player
+from upswing.collect.acting import NO_KEY, Player, PolicyPlayer
 from upswing.collect.step_recorder import StepRecorder
 from upswing.core.evaluation import MOST_INFO_FIELDS, Episode
 from upswing.core.spaces import Arrays
 from upswing.core.traces import Traces
-from upswing.envs.contract import Envs, Fault, Flags, GroupArrays, Seeds, Step
+from upswing.envs.contract import Envs, Fault, Flags, GroupArrays, Reflex, Seeds, Step
 from upswing.envs.groups import ALL, AgentGroups
 from upswing.envs.info import InfoTotals
 
@@ -35,6 +35,8 @@ class EpisodeRunner:
             player.begin(self.observations[name], self.active)
         self.dropped = np.zeros(envs, bool)
         """The envs whose episodes were lost to a restart."""
+        self._begun, self._waiting = 0, list[tuple[list[float], list[dict[str, float]]]]()
+        """The steps that have been begun, and the rewards and info of those that are not yet counted."""
         self._lengths, self._terminated = [0] * envs, np.zeros(envs, bool)
         self._info, self._traces = {index: InfoTotals() for index in self._seeds}, traces
         self._recorder = None if traces is None else StepRecorder(groups.by_name[ALL].spec, traces.most_elements)
@@ -43,20 +45,26 @@ class EpisodeRunner:
         self._spent, self._previous = np.zeros((envs, len(self._costs.quantities) if self._costs else 0)), Arrays()
         self._acted = {name: np.zeros(returns.size, bool) for name, returns in self._returns.items()}
 
-    def steps(self, cap: int) -> Iterator[tuple[GroupArrays, Step]]:
-        """Play until every episode has ended or has `cap` steps. Yields each step's actions and what they led to."""
-        for time in range(cap):
+    def play(self, cap: int) -> None:
+        """Play until every episode has ended or has `cap` steps."""
+        for _ in self.steps(cap, self._reflex(cap)):
+            pass
+
+    def steps(self, cap: int, reflex: Reflex | None = None) -> Iterator[tuple[GroupArrays, Step]]:
+        """As `play`. Yields the actions of each step that `reflex` does not answer, and what they led to."""
+        while self._begun < cap:
             actions = {
-                name: player.act((self._first_seed, time * len(self._players) + index))
+                name: player.act((self._first_seed, self._begun * len(self._players) + index))
                 for index, (name, player) in enumerate(self._players.items())
             }
+            self._begun += 1
             if self._recorder:
                 self._recorder.before(self.observations[ALL], actions[ALL])
             change = self._action_change(actions[ALL]) if self._costs else None
             try:
-                step = self._pool.step(actions, self.active)
+                step = self._pool.step(actions, self.active, reflex)
             except Fault as fault:
-                fault.step = time + 1
+                fault.step = self._begun
                 raise
             if self._recorder:
                 self._recorder.after(step)
@@ -97,17 +105,39 @@ class EpisodeRunner:
         previous, self._previous = self._previous or actions, {name: x.copy() for name, x in actions.items()}
         return self._costs.action_change(actions, previous)
 
-    def _count(self, step: Step) -> None:
-        self.observations = step.observations
+    def _reflex(self, cap: int) -> Reflex | None:
+        player = self._players.get(ALL)
+        if self._recorder or not (isinstance(player, PolicyPlayer) and player.is_memoryless):
+            return None
+
+        def reflex(observations: Arrays, rewards: list[float], info: list[dict[str, float]]) -> Arrays | None:
+            if self._begun == cap:
+                return None
+            self._begun += 1
+            self._waiting.append((rewards, info))
+            player.view = observations
+            return player.act(NO_KEY)
+
+        return reflex
+
+    def _count_info(self, info: list[dict[str, float]]) -> None:
         for index in self._indices:
             self._lengths[index] += 1
             totals = self._info[index]
-            for name, value in step.info[index].items():
+            for name, value in info[index].items():
                 if entry := totals.get(name):
                     entry[0] += value
                     entry[1] += 1
                 elif len(totals) < MOST_INFO_FIELDS:
                     totals.count(name, value, 1)
+
+    def _count(self, step: Step) -> None:
+        self.observations = step.observations
+        for rewards, info in self._waiting:
+            self._returns[ALL] += rewards
+            self._count_info(info)
+        self._waiting.clear()
+        self._count_info(step.info)
         for name, returns in self._returns.items():
             returns += np.where(self._lanes[name], step.groups[name].reward, 0.0)
             self._acted[name] |= step.groups[name].valid
@@ -133,8 +163,7 @@ def play_rounds(
     for seeds, episodes in zip(rounds, played, strict=True):
         if places := [index for index, seed in enumerate(seeds) if seed is not None]:
             runner = EpisodeRunner(groups, pool, players, seeds, traces)
-            for _ in runner.steps(cap):
-                pass
+            runner.play(cap)
             for index, episode in zip(places, runner.episodes(), strict=True):
                 episodes[index] = None if runner.dropped[index] else episode
     return played

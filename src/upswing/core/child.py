@@ -11,8 +11,10 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple
 
 import cloudpickle
 
@@ -20,12 +22,33 @@ from upswing.core.garbage import importing_libraries, own_process
 from upswing.core.streams import safe_streams
 from upswing.core.watchdog import CallStatus, share_with_parent
 
+_POLL_SECONDS = 0.002
 # A user may have set these through `jax.config`, and JAX also reads each from the environment.
 _JAX_SETTINGS = (
     *("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl", "jax_threefry_partitionable"),
     *("jax_numpy_rank_promotion", "jax_numpy_dtype_promotion", "jax_debug_nans", "jax_debug_infs"),
     *("jax_enable_compilation_cache", "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"),
 )
+
+
+class Surroundings(NamedTuple):
+    """What a child that started now would inherit."""
+
+    variables: dict[str, str]
+    folder: Path
+
+
+def surroundings() -> Surroundings:
+    path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    return Surroundings({**os.environ, "PYTHONPATH": path, **_jax_variables()}, Path.cwd())
+
+
+def catch_up(parent: Surroundings) -> None:
+    """Take on the parent's present surroundings, which a user's module may have changed since this child started."""
+    os.environ.clear()
+    os.environ.update(parent.variables)
+    sys.path[:] = parent.variables["PYTHONPATH"].split(os.pathsep)
+    os.chdir(parent.folder)
 
 
 class Child:
@@ -36,7 +59,6 @@ class Child:
 
     def __init__(self, module: str, cwd: Path | None = None, **variables: str) -> None:
         ours, theirs = socket.socketpair()
-        path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
         self.status = CallStatus()
         descriptors = theirs.fileno(), self.status.descriptor
         with theirs:
@@ -45,7 +67,7 @@ class Child:
                 stdin=subprocess.PIPE,
                 cwd=cwd,
                 pass_fds=descriptors,
-                env={**os.environ, "PYTHONPATH": path, **_jax_variables(), **variables},
+                env=surroundings().variables | variables,
                 # Ctrl-C goes to the terminal's whole process group, and is the parent's to handle.
                 start_new_session=True,
             )
@@ -63,9 +85,11 @@ class Child:
     def stop(self, patience: float) -> str:
         """Give the process `patience` seconds to end by itself, and say how it ended."""
         self.connection.close()
-        try:
-            self.process.wait(patience)
-        except subprocess.TimeoutExpired:
+        # `Popen.wait` would look less and less often, and so double the wait.
+        deadline = time.monotonic() + patience
+        while self.process.poll() is None and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        if self.process.returncode is None:
             _kill_descendants(self.process.pid)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)

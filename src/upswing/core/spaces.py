@@ -40,8 +40,7 @@ class Layout:
     def write(self, value: object, into: Arrays, row: int) -> None:
         """Copy one nested observation into a row of a batch."""
         for leaf in self.leaves:
-            is_ready = type(value) is np.ndarray and value.dtype is leaf.working_dtype and not leaf.path
-            array: Any = value if is_ready else leaf.pick(value)
+            array = leaf.pick(value)
             # A bare number for a Box of shape (1,), or the reverse, is common and means only one thing.
             if array.shape != leaf.shape:
                 if not array.size == leaf.size == 1:
@@ -79,13 +78,17 @@ class Layout:
     def in_own_types(self, actions: Arrays) -> Arrays:
         """Writable NumPy copies of a batch of actions, each in its space's dtype."""
         arrays = {}
-        for leaf in self.leaves:
-            array = np.asarray(actions[leaf.name]).astype(leaf.dtype)
+        for leaf, dtype in self._own_types:
+            array = np.array(actions[leaf.name], dtype)
             if leaf.dtype == "float64":
                 # A range can be too narrow to hold any float32.
                 array = array.clip(np.reshape(leaf.low, leaf.shape), np.reshape(leaf.high, leaf.shape))
             arrays[leaf.name] = array
         return arrays
+
+    @cached_property
+    def _own_types(self) -> list[tuple[Leaf, type]]:
+        return [(leaf, np.dtype(leaf.dtype).type) for leaf in self.leaves]
 
     def find_fault(self, arrays: Arrays) -> tuple[tuple[int, ...], str] | None:
         """The batch index and a description of the first value that is not finite or not in its discrete space."""

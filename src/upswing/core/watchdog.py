@@ -88,6 +88,11 @@ class SimulatorCall:
         _TIMES.pack_into(self._memory, _LINE, time.monotonic(), self._patience, self.step)
         self._memory[: len(self._line)] = self._line
 
+    def next_step(self, now: float) -> None:
+        """Inside the block, mark the start of a further call, which has the whole `patience` again."""
+        self.step += 1
+        _TIMES.pack_into(self._memory, _LINE, now, self._patience, self.step)
+
     def __exit__(self, *error: object) -> None:
         self._memory[0] = _OUTSIDE
 

@@ -1,7 +1,6 @@
 """What any env must give, and the `Pool` interface through which every host env is stepped."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -22,6 +21,8 @@ GroupArrays = dict[str, Arrays]
 """Observations or actions by group. A group has a row for each lane: the first env's agents, then the second's."""
 StepResult = tuple[Any, Any, Any, Any, Table]
 """What an env's own `step` gave: observation, reward, terminated, truncated and info."""
+Reflex = Callable[[Arrays, list[float], list[dict[str, float]]], Arrays | None]
+"""From the observations, rewards and `Step.info` of envs with one agent, to the next actions or to None."""
 _SEQUENCES = (tuple, list)
 
 
@@ -123,8 +124,12 @@ class Envs(Protocol):
     def reset(self, seeds: Seeds, active: Flags | None = None) -> GroupArrays:
         """Begin an episode in each env, or in the `active` ones. A seed of None continues the env's random stream."""
 
-    def step(self, actions: GroupArrays, active: Flags | None = None) -> Step:
-        """Step each env and reset those that end. With `active`, only those envs matter, and none needs a reset."""
+    def step(self, actions: GroupArrays, active: Flags | None = None, reflex: Reflex | None = None) -> Step:
+        """Step each env and reset those that end. With `active`, only those envs matter, and none needs a reset.
+
+        A step that ends no episode and has no `signals` may be offered to `reflex`. If that answers with actions, the
+        envs go straight on with them, which spares a quick simulator the time of building and reading a `Step`.
+        """
 
 
 class Pool(Envs, Protocol):
@@ -145,32 +150,6 @@ class Pool(Envs, Protocol):
         """Set attributes of every env, and of those that take their places later."""
 
     def close(self) -> None: ...
-
-
-class Driver(Protocol):
-    """Whatever chooses the actions of some envs, for a number of steps."""
-
-    def act(self, time: int) -> GroupArrays: ...
-
-    def observe(self, step: Step) -> None: ...
-
-    def result(self) -> Any: ...
-
-
-def drive(driver: Driver, steps: int, envs: Envs) -> tuple[Any, float]:
-    """Step the envs with the driver's actions. Gives its result, and the seconds that it took itself."""
-    own_seconds = -time.perf_counter()
-    for index in range(steps):
-        actions = driver.act(index)
-        own_seconds += time.perf_counter()
-        try:
-            step = envs.step(actions)
-        except Fault as fault:
-            fault.step = index + 1
-            raise
-        own_seconds -= time.perf_counter()
-        driver.observe(step)
-    return driver.result(), own_seconds + time.perf_counter()
 
 
 def combined(parts: Sequence[Any], join: Callable[[Any], np.ndarray] = np.concatenate) -> Any:
@@ -204,8 +183,6 @@ def unpack_reset(result: object) -> tuple[Any, Table]:
 
 def unpack_step(result: Any) -> StepResult:
     """Check the form of a step's result. Safety-Gymnasium's has a cost after the reward, which becomes info["cost"]."""
-    if type(result) is tuple and len(result) == 5 and type(result[4]) is dict:
-        return result
     count = len(result) if isinstance(result, _SEQUENCES) else 1
     if count == 6 and isinstance(result[5], dict):
         return result[0], result[1], result[3], result[4], result[5] | {"cost": result[2]}

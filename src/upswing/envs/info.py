@@ -88,22 +88,28 @@ class InfoTally:
     def __init__(self) -> None:
         self._totals, self._history = InfoTotals(), InfoHistory()
         self._in_episode: dict[str, list[float]] = {}
-        self._keys: tuple[str, ...] | None = None
-        """The keys of this episode's latest `info`, if they all have sums."""
-        self._waiting: list[float] = []
-        """The values of later steps with just those keys, end to end. Adding them up together is quicker."""
+        self._width: int | None = None
+        """The number of fields in this episode's latest `info`, if they were all plain numbers."""
+        self._waiting: list[Mapping[str, Any]] = []
+        """Later ones of that width. Adding them up together is quicker."""
 
     def add(self, info: Mapping[str, Any], done: bool) -> None:
-        if not (info or done):
-            return
-        keys, values = tuple(info), info.values()
-        are_numbers = _USUAL_NUMBERS.issuperset(map(type, values))
-        if are_numbers and keys == self._keys and not done:
-            self._waiting += values
+        if len(info) == self._width and not done:
+            self._waiting.append({**info})
             return
         if self._waiting:
             self._add_waiting()
-        sums, self._keys = self._in_episode, keys if are_numbers else None
+        self._width = len(info) if _USUAL_NUMBERS.issuperset(map(type, info.values())) else None
+        self._add_one(info, done)
+
+    def take(self) -> InfoTotals:
+        """The totals since the last call."""
+        self._flush()
+        totals, self._totals = self._totals, InfoTotals()
+        return totals
+
+    def _add_one(self, info: Mapping[str, Any], done: bool) -> None:
+        sums = self._in_episode
         for key, value in info.items():
             if (number := float(value) if isinstance(value, NUMBERS) else as_number(value)) is None:
                 continue
@@ -120,26 +126,24 @@ class InfoTally:
             self._flush()
             self._history.episode += 1
 
-    def take(self) -> InfoTotals:
-        """The totals since the last call."""
-        self._flush()
-        totals, self._totals = self._totals, InfoTotals()
-        return totals
-
     def _add_waiting(self) -> None:
-        keys = self._keys or ()
-        for index, key in enumerate(keys):
-            numbers = [*filter(math.isfinite, map(float, self._waiting[index :: len(keys)]))]
-            total, count = self._in_episode[key]
-            self._in_episode[key] = [functools.reduce(operator.add, numbers, total), count + len(numbers)]
-        self._waiting = []
+        waiting, self._waiting = self._waiting, []
+        columns: dict[str, list[Any]]
+        columns = {key: [info.get(key) for info in waiting] for key in (waiting[0] if waiting else ())}
+        if all(key in self._in_episode and _USUAL_NUMBERS.issuperset(map(type, x)) for key, x in columns.items()):
+            for key, column in columns.items():
+                numbers, (total, count) = [*filter(math.isfinite, map(float, column))], self._in_episode[key]
+                self._in_episode[key] = [functools.reduce(operator.add, numbers, total), count + len(numbers)]
+        else:
+            for info in waiting:
+                self._add_one(info, done=False)
 
     def _flush(self) -> None:
         self._add_waiting()
         for key, (total, count) in self._in_episode.items():
             if count:
                 self._totals.count(f"info/{key}", total, count)
-        self._in_episode, self._keys = {}, None
+        self._in_episode, self._width = {}, None
 
 
 class InfoColumns:

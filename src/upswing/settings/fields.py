@@ -5,6 +5,7 @@ import functools
 import math
 import operator
 import os
+import re
 import types
 import typing
 from collections.abc import Callable, Collection
@@ -20,6 +21,7 @@ Code = str | Callable[..., Any]
 """A function or class, or its name as `file.py:Name` or `package.module:Name`."""
 
 Group = typing.TypeVar("Group")
+_PLAIN_NUMBER = re.compile(r"\d{1,15}(\.\d+)?(e-?\d\d?)?", re.ASCII)
 _LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
 
 
@@ -121,6 +123,9 @@ def _is_valid_as_it_is(kind: object, value: object) -> bool:
 def _convert(kind: object, value: Any) -> Any:
     if _is_valid_as_it_is(kind, value):
         return value
+    # The usual flags are spared that import too.
+    if type(value) is str and _PLAIN_NUMBER.fullmatch(value) and (kind is float or (kind is int and value.isdigit())):
+        return float(value) if kind is float else int(value)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if kind in (int, float) and isinstance(value, bool):

@@ -8,14 +8,15 @@ from typing import Any, TypeVar
 import gymnasium
 import numpy as np
 
+from upswing.core.leaves import Leaf
 from upswing.core.spaces import MASK_KEY
 from upswing.core.types import Table
 from upswing.envs.adapters.base import AddFinding, OpenEnv, Timer
-from upswing.envs.contract import Fault, Flags, GroupArrays, Pool, Step, StepResult, Transition, one_number
+from upswing.envs.contract import Fault, Flags, GroupArrays, Pool, Reflex, Step, StepResult, Transition, one_number
 from upswing.envs.groups import ALL
 from upswing.envs.host.local_pool import LocalPool
 from upswing.envs.info import numeric_fields
-from upswing.envs.spec import MASK_METHOD, MaskSource, attribute_of, first_info
+from upswing.envs.spec import MASK_METHOD, AgentSpec, MaskSource, attribute_of, first_info
 
 Result = TypeVar("Result")
 
@@ -33,43 +34,64 @@ def _constant_flags(count: int) -> tuple[Flags, Flags]:
 
 
 class GymnasiumPool(LocalPool):
-    def step(self, actions: GroupArrays, active: Flags | None = None) -> Step:
-        """A simulator's step empties the CPU's caches, so each NumPy call here costs microseconds, and they are few."""
-        spec, count, info = self.groups.by_name[ALL].spec, self.num_envs, self._blank_info(active)
-        final, rewards, signals = spec.blank(count), [0.0] * count, spec.blank_signals(count)
-        chosen, write, ends = spec.action.rows(actions[ALL]), spec.observation.write, {}
-        for index in (indices := self._indices(active)):
-            try:
-                observation, reward, terminated, truncated, own = self._call_step(index, chosen[index])
-                rewards[index] = float(reward if isinstance(reward, float) else one_number(reward, "reward"))
-                if done := terminated is not False or truncated is not False:
-                    flags = bool(one_number(terminated, "terminated")), bool(one_number(truncated, "truncated"))
-                    if done := any(flags):
-                        ends[index] = flags
-                write(observation, final, index)
-                if spec.mask:
-                    spec.write_mask(self.envs[index], observation, own, final, index, done)
-                if signals is not None and spec.costs:
-                    signals[index] = spec.costs.read(own)
-            except Exception as error:
-                raise Fault.of(error, "step", index) from error
-            if active is None:
-                self._info[index][ALL].add(own, done)
+    """A simulator's step empties the CPU's caches, so each call after it costs microseconds, and they are few."""
+
+    def step(self, actions: GroupArrays, active: Flags | None = None, reflex: Reflex | None = None) -> Step:
+        spec, count, indices, given, taken = self._spec, self.num_envs, self._indices(active), actions[ALL], 0
+        box, signals, ends = self._box, spec.blank_signals(count), dict[int, tuple[bool, bool]]()
+        while True:
+            rewards, info = [0.0] * count, self._blank_info(active)
+            if box:
+                final = {box.name: (rows := np.zeros((count, *box.shape), box.working_dtype.type))}
             else:
-                info[index] = numeric_fields(own)
+                final = spec.blank(count)
+            chosen, taken = spec.action.rows(given), taken + len(indices)
+            for index in indices:
+                try:
+                    seen, reward, terminated, truncated, own = self._call_step(index, chosen[index])
+                    rewards[index] = float(reward if isinstance(reward, float) else one_number(reward, "reward"))
+                    if terminated is not False or truncated is not False:
+                        flags = bool(one_number(terminated, "terminated")), bool(one_number(truncated, "truncated"))
+                        ends |= {index: flags} if any(flags) else {}
+                    if box and type(seen) is np.ndarray and seen.dtype == rows.dtype and seen.shape == box.shape:
+                        rows[index] = seen
+                    else:
+                        spec.observation.write(seen, final, index)
+                        spec.write_mask(self.envs[index], seen, own, final, index, index in ends)
+                    if signals is not None and spec.costs:
+                        signals[index] = spec.costs.read(own)
+                except Exception as error:
+                    raise Fault.of(error, "step", index) from error
+                if active is None:
+                    self._info[index][ALL].add(own, index in ends)
+                else:
+                    info[index] = numeric_fields(own)
+            if not (box and math.isfinite(sum(rewards) + float(np.vdot(rows, rows)))):
+                self._check(ALL, final, np.array(rewards))
+            if ends or signals is not None or not reflex or not (answer := reflex(final, rewards, info)):
+                break
+            given = answer
         earned, (no, yes) = np.array(rewards), _constant_flags(count)
-        self._check(ALL, final, None if math.isfinite(sum(rewards)) else earned)
         if not ends:
-            return Step({ALL: Transition(final, final, earned, no, no, yes, signals)}, no, info, len(indices))
+            return Step({ALL: Transition(final, final, earned, no, no, yes, signals)}, no, info, taken)
         stopped, cut = np.array([ends.get(index, (False, False)) for index in range(count)]).T
         following = self._reset_ended(list(ends), {ALL: final})[ALL] if active is None else final
         transition = Transition(following, final, earned, stopped, cut, yes, signals)
-        return Step({ALL: transition}, stopped | cut, info, len(indices))
+        return Step({ALL: transition}, stopped | cut, info, taken)
+
+    @functools.cached_property
+    def _spec(self) -> AgentSpec:
+        return self.groups.by_name[ALL].spec
+
+    @functools.cached_property
+    def _box(self) -> Leaf | None:
+        """The observation's only leaf, in the usual case of one Box of floats and no mask."""
+        first = self._spec.observation.leaves[0]
+        return None if first.path or first.working_dtype.kind != "f" or self._spec.mask else first
 
     def _write_reset(self, index: int, observation: object, info: Table, into: GroupArrays) -> None:
-        spec = self.groups.by_name[ALL].spec
-        spec.observation.write(observation, into[ALL], index)
-        spec.write_mask(self.envs[index], observation, info, into[ALL], index, ended=False)
+        self._spec.observation.write(observation, into[ALL], index)
+        self._spec.write_mask(self.envs[index], observation, info, into[ALL], index, ended=False)
 
 
 class GymnasiumAdapter(OpenEnv):

@@ -12,7 +12,7 @@ from upswing.core.errors import EnvError, SettingError, describe_exception
 from upswing.core.spaces import MASK, MASK_KEY, STATE, Arrays, Layout, Leaf
 from upswing.core.types import Table
 from upswing.envs.adapters.base import AddFinding, OpenEnv, Timer
-from upswing.envs.contract import Fault, Flags, GroupArrays, Pool, Step, Transition, one_number
+from upswing.envs.contract import Fault, Flags, GroupArrays, Pool, Reflex, Step, Transition, one_number
 from upswing.envs.groups import AgentGroups, group_agents
 from upswing.envs.host.local_pool import LocalPool
 from upswing.envs.info import mean_fields
@@ -29,7 +29,7 @@ def has_possible_agents(env: object) -> bool:
 class PettingZooPool(LocalPool):
     """Every agent that can appear has a lane, which holds padding while the agent is absent."""
 
-    def step(self, actions: GroupArrays, active: Flags | None = None) -> Step:
+    def step(self, actions: GroupArrays, active: Flags | None = None, reflex: Reflex | None = None) -> Step:
         final, done, groups = self._blank(), np.zeros(self.num_envs, bool), {}
         for name, group in self.groups.by_name.items():
             lanes = self.num_envs * len(group.agents)

@@ -16,7 +16,7 @@ from upswing.core.types import Table
 from upswing.envs import contract
 from upswing.envs.adapters.base import OpenEnv
 from upswing.envs.attributes import set_attributes
-from upswing.envs.contract import Fault, Flags, GroupArrays, Pool, Seeds, Step, Transition
+from upswing.envs.contract import Fault, Flags, GroupArrays, Pool, Reflex, Seeds, Step, Transition
 from upswing.envs.groups import ALL
 from upswing.envs.host.independence import Verdict, compare_batched_copies
 from upswing.envs.host.split_pool import SplitPool
@@ -107,7 +107,7 @@ class VectorPool:
         self._check(None, observation)
         return {ALL: observation}
 
-    def step(self, actions: GroupArrays, active: Flags | None = None) -> Step:
+    def step(self, actions: GroupArrays, active: Flags | None = None, reflex: Reflex | None = None) -> Step:
         layout = self.spec.observation
         try:
             result = self.env.step(self.spec.action.join(actions[ALL]))

@@ -8,7 +8,7 @@ import numpy as np
 
 from upswing.core.seeding import env_seeds
 from upswing.core.types import Table
-from upswing.envs.contract import Flags, GroupArrays, Seeds, Step, arrays_in
+from upswing.envs.contract import Flags, GroupArrays, Reflex, Seeds, Step, arrays_in
 from upswing.envs.host.local_pool import EpisodeStart
 from upswing.envs.host.split_pool import SplitPool
 
@@ -44,7 +44,7 @@ class LendablePool:
         self._begin_episode(observations := self._pool.reset(seeds))
         return observations
 
-    def step(self, actions: GroupArrays, active: Flags | None = None) -> Step:
+    def step(self, actions: GroupArrays, active: Flags | None = None, reflex: Reflex | None = None) -> Step:
         self._steps += 1
         if self._is_lost or (self._before_lending and not self._take_back(*self._before_lending)):
             return self._drop_episode()

@@ -14,7 +14,7 @@ from upswing.core.spaces import Arrays
 from upswing.core.types import Table
 from upswing.envs import contract
 from upswing.envs.attributes import set_attributes
-from upswing.envs.contract import Fault, Flags, GroupArrays, Seeds, Step, StepResult
+from upswing.envs.contract import Fault, Flags, GroupArrays, Reflex, Seeds, Step, StepResult
 from upswing.envs.groups import AgentGroups
 from upswing.envs.host import saved_state
 from upswing.envs.host.global_streams import GlobalStreams, StreamsState
@@ -52,7 +52,7 @@ class LocalPool(abc.ABC):
         return cls(envs, groups, maker)
 
     @abc.abstractmethod
-    def step(self, actions: GroupArrays, active: Flags | None = None) -> Step: ...
+    def step(self, actions: GroupArrays, active: Flags | None = None, reflex: Reflex | None = None) -> Step: ...
 
     @abc.abstractmethod
     def _write_reset(self, index: int, observation: object, info: Table, into: GroupArrays) -> None:
@@ -145,7 +145,9 @@ class LocalPool(abc.ABC):
 
     def _call_step(self, index: int, action: object) -> StepResult:
         env, streams = self.envs[index], self._streams[index]
-        return contract.unpack_step(env.step(action) if streams.are_unused else streams.call(env.step, action))
+        result = env.step(action) if streams.are_unused else streams.call(env.step, action)
+        is_plain = type(result) is tuple and len(result) == 5 and type(result[4]) is dict
+        return result if is_plain else contract.unpack_step(result)
 
     def _check(self, name: str, observation: Arrays, reward: np.ndarray | None = None) -> None:
         group = self.groups.by_name[name]

@@ -14,8 +14,10 @@ from typing import Any
 
 from upswing.core.child import Child
 from upswing.core.errors import describe_exception
+from upswing.core.spaces import Arrays
 from upswing.core.watchdog import SimulatorCall, stalled
-from upswing.envs.contract import Envs, Fault, Flags, GroupArrays, Pool, Seeds, Step
+from upswing.envs.contract import Envs, Fault, Flags, GroupArrays, Pool, Reflex, Seeds, Step
+from upswing.envs.host.spare_workers import take_spare
 
 START_SECONDS, _CLOSE_SECONDS, _LOOK_UP_SECONDS = 120.0, 2.0, 0.05
 Task = Callable[[Envs], Any]
@@ -28,7 +30,7 @@ class WatchedEnvs:
 
     def __init__(self, pool: Pool, call: SimulatorCall, parent: Connection | None = None) -> None:
         self._pool, self._call, self._parent, self.num_envs = pool, call, parent, pool.num_envs
-        self._taken, self._looked_up = 0, time.monotonic()
+        self._taken, self._next_look = 0, time.monotonic() + _LOOK_UP_SECONDS
 
     def run(self, task: Task) -> tuple[Any, int]:
         try:
@@ -41,15 +43,23 @@ class WatchedEnvs:
         with self._call:
             return self._pool.reset(seeds, active)
 
-    def step(self, actions: GroupArrays, active: Flags | None = None) -> Step:
-        if self._parent and time.monotonic() > self._looked_up + _LOOK_UP_SECONDS:
-            self._looked_up = time.monotonic()
+    def step(self, actions: GroupArrays, active: Flags | None = None, reflex: Reflex | None = None) -> Step:
+        if time.monotonic() > self._next_look:
+            self._next_look = time.monotonic() + _LOOK_UP_SECONDS
             # The parent sends nothing during a task, so it has hung up, as it does after Ctrl-C.
-            if self._parent.poll():
+            if self._parent and self._parent.poll():
                 raise EOFError
+
+        def watched(observations: Arrays, rewards: list[float], info: list[dict[str, float]]) -> Arrays | None:
+            if not reflex or (now := time.monotonic()) > self._next_look:
+                return None
+            if following := reflex(observations, rewards, info):
+                self._call.next_step(now)
+            return following
+
         self._call.step += 1
         with self._call:
-            step = self._pool.step(actions, active)
+            step = self._pool.step(actions, active, watched)
         self._taken += step.taken
         return step
 
@@ -101,7 +111,7 @@ class WorkerShard:
         self._patience, self._heard = max(self._timeout, START_SECONDS), time.monotonic()
         if self._child:
             return
-        self._child = Child(__name__)
+        self._child = take_spare() or Child(__name__)
         self._poll = select.poll()
         self._poll.register(self._child.connection, select.POLLIN)
         try:

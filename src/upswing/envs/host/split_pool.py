@@ -11,7 +11,8 @@ import numpy as np
 from upswing.core.clock import Clock
 from upswing.core.seeding import env_seeds
 from upswing.core.types import Table
-from upswing.envs.contract import Driver, Fault, Flags, GroupArrays, Seeds, Step, combined, drive
+from upswing.envs.contract import Fault, Flags, GroupArrays, Reflex, Seeds, Step, combined
+from upswing.envs.driving import Driver, drive
 from upswing.envs.groups import AgentGroups, with_parities
 from upswing.envs.host.local_pool import EpisodeStart
 from upswing.envs.host.restarts import AT_THE_START, Restarts
@@ -54,7 +55,7 @@ class SplitPool:
         self._seed = seeds[0] or 0
         return _concatenate(self._ask("reset", seeds, active, recover=_observations, seeds=seeds))
 
-    def step(self, actions: GroupArrays, active: Flags | None = None) -> Step:
+    def step(self, actions: GroupArrays, active: Flags | None = None, reflex: Reflex | None = None) -> Step:
         step: Step = _concatenate(self._ask("step", actions, active, recover=self._dropping))
         self._clock.simulator_steps += step.taken
         return step
