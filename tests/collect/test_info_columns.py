@@ -40,6 +40,14 @@ def test_a_batch_leaves_out_what_is_not_finite():
     assert totals.means() == {"info/gap": 3, "final_info/gap": 5}
 
 
+def test_a_number_that_becomes_an_array_and_is_changed_in_place_is_read_at_once():
+    tally, work = InfoTally(), 0.0
+    for _ in range(5):
+        tally.add({"work": work}, done=False)
+        work += np.ones(1)
+    assert tally.take().means() == {"info/work": 2}
+
+
 def test_a_tally_gives_the_sums_in_the_order_of_the_steps():
     rng, tally, expected = np.random.default_rng(0), InfoTally(), {}
     kinds = float, np.float32, np.array, lambda x: int(x > 0), lambda x: np.nan, str

@@ -17,6 +17,7 @@ import upswing
 from upswing.collect.acting import RandomPlayer
 from upswing.collect.host import _places
 from upswing.collect.runner import play_rounds
+from upswing.core.pinned_files import pinned
 from upswing.envs.adapters.gymnasium import GymnasiumPool
 from upswing.envs.host import placement, spare_workers, workload
 from upswing.envs.host.workload import StepTime, Workload, best_shard_count
@@ -69,7 +70,8 @@ def test_the_shortcut_of_quiet_steps_changes_nothing_in_a_run(monkeypatch):
 def test_a_spare_worker_takes_on_what_changed_after_it_started(tmp_path, monkeypatch):
     class Placed(Counter):
         def observe(self):
-            return np.float32([os.getpid() * (os.environ["PLANT"] == str(Path.cwd()) == sys.path[0])])
+            is_placed = os.environ["PLANT"] == str(Path.cwd()) == sys.path[0]
+            return np.float32([os.getpid() * is_placed * importlib.import_module("spare_gain").GAIN])
 
     monkeypatch.setattr(spare_workers, "available_cores", lambda: 2)
     with spare_workers.spare_workers("plant.py:Plant") as start:
@@ -79,8 +81,13 @@ def test_a_spare_worker_takes_on_what_changed_after_it_started(tmp_path, monkeyp
         monkeypatch.setenv("PLANT", str(tmp_path))
         monkeypatch.chdir(tmp_path)
         monkeypatch.syspath_prepend(tmp_path)
-        with contextlib.closing(placement_of(source_of(Placed, workers=1)).make_copies(1)) as pool:
-            assert pool.reset([0])["all"]["observation"].item() == taken.pid
+        (file := tmp_path / "spare_gain.py").write_text("GAIN = 1")
+        with pinned([file]):
+            file.write_text("GAIN = 0")
+            with contextlib.closing(placement_of(source_of(Placed, workers=1)).make_copies(1)) as pool:
+                assert pool.reset([0])["all"]["observation"].item() == taken.pid
+        monkeypatch.setenv("OMP_NUM_THREADS", "37")
+        assert spare_workers.take_spare() is None
     assert unused.poll() is not None
 
 

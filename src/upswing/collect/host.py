@@ -46,8 +46,8 @@ class HostCollector:
         can_act_apart = all(self._players.can_act_apart(policies[x], x, with_noise=True) for x in self._groups.learners)
         self._copies = placement.open_pool(num_envs, Workload(total_steps, steps if can_act_apart else 1))
         self._pool, self._steps, self._clock = placement.for_training(self._copies), steps, clock
-        has_shards = self._pool is self._copies and (self._copies.has_workers or not self._restarts.allowed)
-        self._acts_apart = can_act_apart and has_shards
+        shards_can_drive = self._pool is self._copies and (self._copies.has_workers or not self._restarts.allowed)
+        self._acts_apart = can_act_apart and shards_can_drive
         placement.training_envs, placement.acts_apart = self._copies.num_envs, can_act_apart
         self._can_save = True
         self._histories = {name: policy.history for name, policy in policies.items()}

@@ -74,10 +74,14 @@ class _Workspace:
         self._outputs = [(name, values[slot][:, 0]) for name, slot in program.outputs.items()]
 
     def _add(self, operation: Operation, values: Values, shared: Sequence[np.ndarray | None]) -> None:
-        """Make the operation's result, and note the call that fills it again. A view needs none."""
+        """Make the operation's result, and note the call that fills it again.
+
+        A view needs none, so whether a function gives one must not depend on the data.
+        """
         function, arguments = operation.function, operation.pick(values)
         out = values[operation.result] = function(*arguments)
         if function in _NEUTRAL:
+            # Adding shared zeros, or multiplying by shared ones, leaves the other argument as it is.
             for own, other in zip(arguments, reversed(shared), strict=True):
                 if other is not None and own.shape == out.shape and (other == _NEUTRAL[function]).all():
                     values[operation.result] = own

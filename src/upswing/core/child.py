@@ -14,7 +14,6 @@ import sys
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple
 
 import cloudpickle
 
@@ -31,24 +30,10 @@ _JAX_SETTINGS = (
 )
 
 
-class Surroundings(NamedTuple):
-    """What a child that started now would inherit."""
-
-    variables: dict[str, str]
-    folder: Path
-
-
-def surroundings() -> Surroundings:
+def inherited_variables() -> dict[str, str]:
+    """The environment of a child that started now."""
     path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-    return Surroundings({**os.environ, "PYTHONPATH": path, **_jax_variables()}, Path.cwd())
-
-
-def catch_up(parent: Surroundings) -> None:
-    """Take on the parent's present surroundings, which a user's module may have changed since this child started."""
-    os.environ.clear()
-    os.environ.update(parent.variables)
-    sys.path[:] = parent.variables["PYTHONPATH"].split(os.pathsep)
-    os.chdir(parent.folder)
+    return {**os.environ, "PYTHONPATH": path, **_jax_variables()}
 
 
 class Child:
@@ -59,7 +44,7 @@ class Child:
 
     def __init__(self, module: str, cwd: Path | None = None, **variables: str) -> None:
         ours, theirs = socket.socketpair()
-        self.status = CallStatus()
+        self.status, self.variables = CallStatus(), inherited_variables() | variables
         descriptors = theirs.fileno(), self.status.descriptor
         with theirs:
             self.process = subprocess.Popen(
@@ -67,7 +52,7 @@ class Child:
                 stdin=subprocess.PIPE,
                 cwd=cwd,
                 pass_fds=descriptors,
-                env=surroundings().variables | variables,
+                env=self.variables,
                 # Ctrl-C goes to the terminal's whole process group, and is the parent's to handle.
                 start_new_session=True,
             )

@@ -77,8 +77,12 @@ def _install(sources: dict[Path, bytes]) -> _Finder:
     return finder
 
 
-if _VARIABLE in os.environ:
+def inherit_pins() -> None:
+    """Pin what the parent process has pinned."""
     # The file is gone if the run has ended, and then nothing is pinned.
-    with contextlib.suppress(OSError):
-        _inherited = json.loads(Path(os.environ[_VARIABLE]).read_bytes())
-        _install({Path(file): source.encode("latin-1") for file, source in _inherited.items()})
+    with contextlib.suppress(KeyError, OSError):
+        inherited = json.loads(Path(os.environ[_VARIABLE]).read_bytes())
+        _install({Path(file): source.encode("latin-1") for file, source in inherited.items()})
+
+
+inherit_pins()

@@ -79,7 +79,7 @@ class Layout:
         """Writable NumPy copies of a batch of actions, each in its space's dtype."""
         arrays = {}
         for leaf, dtype in self._own_types:
-            array = np.array(actions[leaf.name], dtype)
+            array: np.ndarray = np.array(actions[leaf.name], dtype)
             if leaf.dtype == "float64":
                 # A range can be too narrow to hold any float32.
                 array = array.clip(np.reshape(leaf.low, leaf.shape), np.reshape(leaf.high, leaf.shape))

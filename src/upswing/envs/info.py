@@ -1,6 +1,7 @@
 """The numeric fields of `info`, totalled into columns of the metrics."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Hashable, Iterable, Mapping
@@ -88,18 +89,16 @@ class InfoTally:
     def __init__(self) -> None:
         self._totals, self._history = InfoTotals(), InfoHistory()
         self._in_episode: dict[str, list[float]] = {}
-        self._width: int | None = None
-        """The number of fields in this episode's latest `info`, if they were all plain numbers."""
         self._waiting: list[Mapping[str, Any]] = []
-        """Later ones of that width. Adding them up together is quicker."""
+        """The latest ones that hold only plain numbers. Adding them up together is quicker."""
 
     def add(self, info: Mapping[str, Any], done: bool) -> None:
-        if len(info) == self._width and not done:
+        # An array cannot wait, since the env may change it.
+        if not done and _USUAL_NUMBERS.issuperset(map(type, info.values())):
             self._waiting.append({**info})
             return
         if self._waiting:
             self._add_waiting()
-        self._width = len(info) if _USUAL_NUMBERS.issuperset(map(type, info.values())) else None
         self._add_one(info, done)
 
     def take(self) -> InfoTotals:
@@ -127,23 +126,19 @@ class InfoTally:
             self._history.episode += 1
 
     def _add_waiting(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        columns: dict[str, list[Any]]
-        columns = {key: [info.get(key) for info in waiting] for key in (waiting[0] if waiting else ())}
-        if all(key in self._in_episode and _USUAL_NUMBERS.issuperset(map(type, x)) for key, x in columns.items()):
-            for key, column in columns.items():
+        for keys, (first, *rest) in itertools.groupby(self._waiting, tuple):
+            self._add_one(first, done=False)
+            for key, column in zip(keys, zip(*(info.values() for info in rest), strict=True), strict=False):
                 numbers, (total, count) = [*filter(math.isfinite, map(float, column))], self._in_episode[key]
                 self._in_episode[key] = [functools.reduce(operator.add, numbers, total), count + len(numbers)]
-        else:
-            for info in waiting:
-                self._add_one(info, done=False)
+        self._waiting = []
 
     def _flush(self) -> None:
         self._add_waiting()
         for key, (total, count) in self._in_episode.items():
             if count:
                 self._totals.count(f"info/{key}", total, count)
-        self._in_episode, self._width = {}, None
+        self._in_episode = {}
 
 
 class InfoColumns:

@@ -42,7 +42,8 @@ class GymnasiumPool(LocalPool):
         while True:
             rewards, info = [0.0] * count, self._blank_info(active)
             if box:
-                final = {box.name: (rows := np.zeros((count, *box.shape), box.working_dtype.type))}
+                rows = np.zeros((count, *box.shape), box.working_dtype.type)
+                final = {box.name: rows}
             else:
                 final = spec.blank(count)
             chosen, taken = spec.action.rows(given), taken + len(indices)
@@ -68,7 +69,8 @@ class GymnasiumPool(LocalPool):
                     info[index] = numeric_fields(own)
             if not (box and math.isfinite(sum(rewards) + float(np.vdot(rows, rows)))):
                 self._check(ALL, final, np.array(rewards))
-            if ends or signals is not None or not reflex or not (answer := reflex(final, rewards, info)):
+            answer = reflex(final, rewards, info) if reflex and not ends and signals is None else None
+            if answer is None:
                 break
             given = answer
         earned, (no, yes) = np.array(rewards), _constant_flags(count)

@@ -3,15 +3,21 @@
 import contextlib
 import importlib
 import os
+import re
+import sys
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import gymnasium
 
-from upswing.core.child import Child, catch_up, surroundings
+from upswing.core.child import Child, inherited_variables
 from upswing.core.garbage import importing_libraries
 from upswing.core.machine import available_cores
+from upswing.core.pinned_files import inherit_pins
 
+# By the system's loader, by Python, or by a library as it is imported.
+_READ_AT_THE_START = re.compile(r"(DY)?LD_|PYTHON(?!PATH)|MUJOCO_|OMP_|OPENBLAS_|MKL_|.*_THREADS$")
 _spares: list[Child] = []
 
 
@@ -36,11 +42,15 @@ def spare_workers(env: object) -> Iterator[Callable[[], None]]:
 
 
 def take_spare() -> Child | None:
-    """The oldest spare, which from now on is like a worker that has just been started."""
-    if not _spares:
+    """The oldest spare, if it can be made like a worker that starts now. A user's module may have changed much."""
+    if not _spares or _read_at_the_start(_spares[0].variables) != _read_at_the_start(now := inherited_variables()):
         return None
-    _spares[0].send(surroundings())
+    _spares[0].send((now, Path.cwd()))
     return _spares.pop(0)
+
+
+def _read_at_the_start(variables: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if _READ_AT_THE_START.match(name)}
 
 
 def serve(connection: Connection) -> None:
@@ -50,5 +60,10 @@ def serve(connection: Connection) -> None:
         # The parent meets the same error, and explains it.
         with contextlib.suppress(Exception):
             importlib.import_module(connection.recv())
-    catch_up(connection.recv())
+    variables, folder = connection.recv()
+    os.environ.clear()
+    os.environ.update(variables)
+    os.chdir(folder)
+    sys.path[:] = variables["PYTHONPATH"].split(os.pathsep)
+    inherit_pins()
     shards.serve(connection)
