@@ -85,13 +85,14 @@ class SimulatorCall:
         self._memory = (_status or _start_reporter()).memory
 
     def __enter__(self) -> None:
-        _TIMES.pack_into(self._memory, _LINE, time.monotonic(), self._patience, self.step)
+        # `pack_into` would first write zeros, which the parent could take for a stall.
+        self._memory[_LINE:] = _TIMES.pack(time.monotonic(), self._patience, self.step)
         self._memory[: len(self._line)] = self._line
 
     def next_step(self, now: float) -> None:
         """Inside the block, mark the start of a further call, which has the whole `patience` again."""
         self.step += 1
-        _TIMES.pack_into(self._memory, _LINE, now, self._patience, self.step)
+        self._memory[_LINE:] = _TIMES.pack(now, self._patience, self.step)
 
     def __exit__(self, *error: object) -> None:
         self._memory[0] = _OUTSIDE
