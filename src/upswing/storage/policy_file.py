@@ -1,6 +1,7 @@
 """The policy file: everything from a raw observation to a legal action, with a sample that is checked on load."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,9 @@ import numpy as np
 from jaxtyping import Array
 
 from upswing.core import references
-from upswing.core.clock import Clock
 from upswing.core.controllers import Controller
 from upswing.core.errors import StorageError
-from upswing.core.programs import LIGHT_OPTIONS, Program
+from upswing.core.programs import LIGHT_OPTIONS
 from upswing.core.spaces import MEMORY, Arrays, Layout
 from upswing.core.types import PathLike, Table
 from upswing.networks.layers import Builder
@@ -47,12 +47,14 @@ def write_policy(path: Path, policy: Policy | Team, origin: Table) -> None:
 
 def compile_saving(policy: Policy) -> None:
     """Start compiling, in another thread, what saving a policy like this one will need."""
-    Program(_respond, Clock()).compile_ahead(policy, sample_views(policy, _SAMPLE_ROWS), None)
+    thread = ThreadPoolExecutor(1)
+    thread.submit(_respond.lower(policy, sample_views(policy, _SAMPLE_ROWS), None).compile)
+    thread.shutdown(wait=False)
 
 
 def _pack(policy: Policy, prefix: str) -> tuple[Table, Tensors]:
     observation = sample_views(policy, _SAMPLE_ROWS)
-    outputs, action = Program(_respond, Clock())(policy, observation, None)
+    outputs, action = _respond(policy, observation, None)
     header = {
         "observation": policy.observation_layout.to_json(),
         "action": policy.action_layout.to_json(),
