@@ -1,5 +1,6 @@
 """Players choose the actions of one group in a pool of host envs. They need no JAX, so a worker can hold them."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
@@ -69,7 +70,7 @@ class PolicyPlayer:
     """Acts with a policy, and keeps its history and its controller."""
 
     def __init__(self, policy: HostPolicy, controller: ControllerPlayer | None) -> None:
-        self._policy, self._controller, self._history = policy, controller, policy.history or None
+        self._policy, self._controller = policy, controller
 
     def begin(self, observation: Arrays, active: Flags | None = None) -> None:
         if self._controller:
@@ -85,7 +86,7 @@ class PolicyPlayer:
         if self._controller:
             transition = self._controller.advise(transition, active)
         following, self._final_view = transition.observation, transition.final_observation
-        if history := self._history:
+        if history := self._policy.history:
             self._final_view = history.follow(self.view, self._final_view, self._outputs.get(MEMORY), self._outputs)
             following = self._final_view
             if (starts := transition.starts_anew).any():
@@ -95,7 +96,7 @@ class PolicyPlayer:
     @property
     def is_memoryless(self) -> bool:
         """Whether it needs only the latest observation to act: no history, no controller and no key."""
-        return not (self._history or self._controller or self._policy.takes_key)
+        return not (self._policy.history or self._controller or self._policy.takes_key)
 
     def _randomness(self, key: KeyData) -> Arrays:
         return {KEY: np.array(key, np.uint32)} if self._policy.takes_key else {}
@@ -106,7 +107,7 @@ class RolloutRecorder(PolicyPlayer):
 
     def __init__(self, policy: HostPolicy, controller: ControllerPlayer | None, noise: Arrays) -> None:
         super().__init__(policy, controller)
-        self._noise, self._noise_by_step = noise, list[Arrays]()
+        self._noise = noise
         self._rows: list[tuple[Arrays, Arrays, Arrays, object, Transition | None]] = []
         """Each step's view, the policy's outputs, the final view, the rewards, and any `Transition`."""
 
@@ -130,10 +131,12 @@ class RolloutRecorder(PolicyPlayer):
         return combined(views, np.array), actions, combined(finals, np.array), np.array(rewards), *rest
 
     def _randomness(self, key: KeyData) -> Arrays:
-        if not self._rows:
-            steps = zip(*self._noise.values(), strict=True)
-            self._noise_by_step = [dict(zip(self._noise, parts, strict=True)) for parts in steps]
         return self._noise_by_step[len(self._rows)]
+
+    @functools.cached_property
+    def _noise_by_step(self) -> list[Arrays]:
+        """Split when first needed, so that a worker is sent only the whole arrays."""
+        return [dict(zip(self._noise, parts, strict=True)) for parts in zip(*self._noise.values(), strict=True)]
 
 
 class Played(NamedTuple):
