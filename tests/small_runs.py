@@ -37,5 +37,13 @@ def same_arrays(first, second):
     return all(np.array_equal(a, b) for a, b in pairs)
 
 
+def assert_same_run(first, second):
+    assert first.evaluation == second.evaluation
+    assert first.metrics.keys() == second.metrics.keys()
+    for name in first.metrics.keys() - {"seconds", "cpu_seconds", "compile_seconds"}:
+        np.testing.assert_array_equal(first.metrics[name], second.metrics[name], err_msg=name)
+    jax.tree.map(np.testing.assert_array_equal, first.policy, second.policy)
+
+
 def python(code, *arguments, **options):
     return subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, **options)

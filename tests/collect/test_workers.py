@@ -7,11 +7,11 @@ import sys
 import time
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 from fake_envs import TINY, Counter, Noisy, collector_for, counter_policy, placement_of, source_of
 from fake_teams import Relay
+from small_runs import assert_same_run
 
 import upswing
 from upswing.collect.acting import RandomPlayer
@@ -21,14 +21,6 @@ from upswing.core.pinned_files import pinned
 from upswing.envs.adapters.gymnasium import GymnasiumPool
 from upswing.envs.host import placement, spare_workers, workload
 from upswing.envs.host.workload import StepTime, Workload, best_shard_count
-
-
-def assert_same_run(first, second):
-    assert first.evaluation == second.evaluation
-    assert first.metrics.keys() == second.metrics.keys()
-    for name in first.metrics.keys() - {"seconds", "cpu_seconds", "compile_seconds"}:
-        np.testing.assert_array_equal(first.metrics[name], second.metrics[name], err_msg=name)
-    jax.tree.map(np.testing.assert_array_equal, first.policy, second.policy)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +159,7 @@ def test_a_simulator_that_waits_is_seen_to():
 
 
 def test_a_few_episodes_are_spread_over_the_copies():
-    assert _places(12, 10, spread=True)[9:] == [(0, 9), (1, 0), (1, 5)]
+    assert _places(12, 10, spread=True)[9:] == [(0, 9), (1, 4), (1, 9)]
     assert _places(2, 10, spread=False) == [(0, 0), (0, 1)]
 
 

@@ -1,6 +1,7 @@
 """Evaluating a policy on whole episodes. Each one that starts is played to its end, so short ones are not favoured."""
 
 import abc
+import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator
@@ -53,6 +54,13 @@ class Evaluator(abc.ABC):
     def expect(self, episodes: int) -> None:  # noqa: B027
         """Be told that several evaluations will come, of up to this many episodes."""
 
+    def begin(self, policy: Playable, episodes: int, key: np.ndarray) -> Callable[[], bool] | None:
+        """Have workers start on an evaluation, if they can play all of it while this process trains.
+
+        Then it gives a function that says whether they are still playing, and the same `evaluate` must come next.
+        """
+        return None
+
     def close(self) -> None:  # noqa: B027
         """Close the copies that it made. A later evaluation makes new ones."""
 
@@ -64,11 +72,9 @@ class Evaluator(abc.ABC):
         Their steps are kept in `traces`, if the env has one agent and is stepped from Python.
         """
         seeds = self._env.groups.seeds(key, episodes)
-        # An env may seed or draw from the global streams, which training's envs must find as they left them.
-        with self._clock.measure("evaluating"), seeded_streams(seeds[0]):
-            with locating_faults(self._env.name, "in an evaluation"):
-                play = functools.partial(self._in_rounds, *self._prepare(policy, sample, episodes, traces))
-                played = list(play(seeds, self._cap)) if self._cap else self._play_unlimited(play, seeds)
+        with self._playing(seeds):
+            play = functools.partial(self._in_rounds, *self._prepare(policy, sample, episodes, traces))
+            played = list(play(seeds, self._cap)) if self._cap else self._play_unlimited(play, seeds)
             result = Evaluation.of(played)
         if traces is not None:
             traces.places = [episode.trace for episode in played if episode.trace is not None]
@@ -95,6 +101,19 @@ class Evaluator(abc.ABC):
         count = min(len(earlier.returns), self._options.max_envs or EVALUATION_ENVS)
         again = self.evaluate(policy, count, key, sample)
         return bool(earlier.restarts or again.restarts or np.allclose(again.returns, earlier.returns[:count], atol=0))
+
+    @contextlib.contextmanager
+    def _playing(self, seeds: list[int]) -> Iterator[None]:
+        faults = locating_faults(self._env.name, "in an evaluation")
+        # An env may seed or draw from the global streams, which training's envs must find as they left them.
+        with self._clock.measure("evaluating"), seeded_streams(seeds[0]), faults:
+            yield
+
+    def _first_rounds(self, num_envs: int, seeds: list[int]) -> tuple[list[int], int]:
+        """The arguments with which `evaluate` will first call its `PlayRound`."""
+        if self._cap:
+            return seeds[: num_envs * self.most_rounds_at_once], self._cap
+        return seeds[:num_envs], self._found_caps.get(seeds[0], _SHORT_CAP)
 
     def _in_rounds(self, num_envs: int, play_round: PlayRound, seeds: list[int], cap: int) -> Iterator[Episode]:
         first, most = 0, num_envs * self.most_rounds_at_once

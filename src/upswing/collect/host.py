@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from upswing.collect.acting import Played, RolloutDriver, RolloutRecorder
+from upswing.collect.acting import Played, Player, RolloutDriver, RolloutRecorder
 from upswing.collect.collector import Collected, CollectorState, Policies, at_step
 from upswing.collect.evaluate import EVALUATION_ENVS, Evaluator, EvaluatorOptions, PlayRound
 from upswing.collect.players import Playable, PlayerFactory
@@ -33,6 +33,8 @@ from upswing.envs.info import InfoColumns
 
 # The length that episodes are taken to have, where the env declares no limit.
 _USUAL_LENGTH = 200
+Place = tuple[int, int]
+"""The round of an episode, and its env."""
 
 
 class HostCollector:
@@ -157,11 +159,29 @@ class HostEvaluator(Evaluator):
         self._own_pool: SplitPool | None = None
         self._attributes: Table = {}
         self._expected = 0
+        self._begun: tuple[list[int], int] | None = None
+        """The seeds and the cap of the episodes that workers have begun ahead of `evaluate`."""
 
     def expect(self, episodes: int) -> None:
         self._expected = episodes
         if episodes and not self._placement.lender:
             self._placement.start_early(*self._needs(episodes, self._placement.acts_apart))
+
+    def begin(self, policy: Playable, episodes: int, key: np.ndarray) -> Callable[[], bool] | None:
+        # `_prepare` would send the attributes to workers that are busy.
+        if self._attributes or not (self._placement.steps_side_by_side and self._can_act_apart(policy)):
+            return None
+        seeds = self._env.groups.seeds(key, episodes)
+        with self._playing(seeds):
+            pool = self._pool_for(episodes, can_act_apart=True)
+            first, cap = self._first_rounds(pool.num_envs, seeds)
+            places = _places(len(first), pool.num_envs, spread=True)
+            if not all(pool.is_in_a_worker(env) for _, env in places):
+                return None
+            players = self._players.players(policy, False, self._options.opponent)
+            pool.begin(self._tasks(players, dict(zip(places, first, strict=True)), pool.num_envs, cap, None))
+        self._begun = first, cap
+        return pool.is_busy
 
     def evaluate(
         self, policy: Playable, episodes: int, key: np.ndarray, sample: bool = False, traces: Traces | None = None
@@ -181,25 +201,21 @@ class HostEvaluator(Evaluator):
             pool.close()
 
     def _prepare(self, policy: Playable, sample: bool, episodes: int, traces: Traces | None) -> tuple[int, PlayRound]:
-        groups = self._env.groups
-        can_act_apart = not (sample or traces is not None or self._placement.restarts.allowed) and all(
-            self._players.can_act_apart(policy, name, with_noise=False) for name in groups.learners
-        )
+        can_act_apart = not sample and traces is None and self._can_act_apart(policy)
         pool = lender.lend() if (lender := self._placement.lender) else self._pool_for(episodes, can_act_apart)
         if self._attributes:
             pool.set_attributes(self._attributes)
         pool.when, players = "in an evaluation", self._players.players(policy, sample, self._options.opponent)
-        traces, width = None if groups.multi_agent else traces, pool.num_envs
+        traces, width = None if self._env.groups.multi_agent else traces, pool.num_envs
 
         def play(seeds: list[int], cap: int) -> list[Episode]:
             places = _places(len(seeds), width, spread=self._env.can_be_copied)
-            by_place = dict(zip(places, seeds, strict=True))
-            rounds: list[Seeds] = [[by_place.get((x, env)) for env in range(width)] for x in range(places[-1][0] + 1)]
-
-            def task_for(envs: slice) -> Task:
-                return functools.partial(play_rounds, groups, players, [x[envs] for x in rounds], cap, traces)
-
-            parts = pool.run(task_for) if can_act_apart else [task_for(slice(None))(pool)]
+            task_for = self._tasks(players, dict(zip(places, seeds, strict=True)), width, cap, traces)
+            if self._begun:
+                assert self._begun == (seeds, cap)
+                self._begun, parts = None, pool.results()
+            else:
+                parts = pool.run(task_for) if can_act_apart else [task_for(slice(None))(pool)]
             by_round = [combined(row) for row in zip(*parts, strict=True)]
             played = [by_round[index][env] for index, env in places]
             # An episode that a restart dropped is replaced by one with a new seed.
@@ -209,6 +225,19 @@ class HostEvaluator(Evaluator):
             return [episode or next(replacements) for episode in played]
 
         return width, play
+
+    def _can_act_apart(self, policy: Playable) -> bool:
+        return not self._placement.restarts.allowed and all(
+            self._players.can_act_apart(policy, name, with_noise=False) for name in self._env.groups.learners
+        )
+
+    def _tasks(
+        self, players: dict[str, Player], seeds: dict[Place, int], num_envs: int, cap: int, traces: Traces | None
+    ) -> Callable[[slice], Task]:
+        """A function that gives the task of some of the envs, which is to play their episodes of every round."""
+        rounds: list[Seeds] = [[seeds.get((x, env)) for env in range(num_envs)] for x in range(max(seeds)[0] + 1)]
+        play = functools.partial(play_rounds, self._env.groups, players)
+        return lambda envs: functools.partial(play, [x[envs] for x in rounds], cap, traces)
 
     def _pool_for(self, episodes: int, can_act_apart: bool) -> SplitPool:
         """Its own pool, which is made again if more copies would now be of use."""
@@ -225,8 +254,8 @@ class HostEvaluator(Evaluator):
         return min(episodes, most), Workload((episodes + self._expected) * length, length if can_act_apart else 1)
 
 
-def _places(episodes: int, num_envs: int, spread: bool) -> list[tuple[int, int]]:
-    """The round and the env of each episode. A last round that is not full can be spread, so that workers share it."""
+def _places(episodes: int, num_envs: int, spread: bool) -> list[Place]:
+    """A last round that is not full can be spread, so that workers share it, and a lone episode goes to one of them."""
     whole, rest = divmod(episodes, num_envs)
-    last = [(whole, index * num_envs // rest if spread else index) for index in range(rest)]
+    last = [(whole, (index + 1) * num_envs // rest - 1 if spread else index) for index in range(rest)]
     return [divmod(index, num_envs) for index in range(whole * num_envs)] + last

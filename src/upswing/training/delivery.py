@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -99,6 +100,12 @@ class PolicySelector:
         self._best_is_stale = True
         if self._candidates.pop(run_folder.PEAK, None) and folder:
             run_folder.remove(folder, run_folder.PEAK)
+
+    def begin_evaluating(self, policy: Policy | Team, step: int) -> Callable[[], bool] | None:
+        """`Evaluator.begin`, for `evaluate`."""
+        if self._best_is_stale and self.best:
+            return None
+        return self._engine.begin_evaluating(policy, self.budget.episodes(step))
 
     def evaluate(self, policy: Policy | Team, step: int) -> dict[str, float]:
         """Evaluate a policy, keep it if it is the best so far, and give the metrics, with its plain mean return."""

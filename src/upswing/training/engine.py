@@ -89,6 +89,10 @@ class Engine:
         """Play the first episodes of a list that is always the same, so that policies are compared on equal terms."""
         return self.play(policy, episodes, Stream.EVALUATE)
 
+    def begin_evaluating(self, policy: Policy | Team, episodes: int) -> Callable[[], bool] | None:
+        """`Evaluator.begin`, for `evaluate`."""
+        return self.evaluator.begin(policy, episodes, stream_key(self.config.run.seed, Stream.EVALUATE, 0))
+
     def play(
         self, policy: Policy | Team, episodes: int, stream: Stream, sample: bool = False, index: int = 0
     ) -> Evaluation:

@@ -23,7 +23,8 @@ from upswing.training.clone_report import describe
 from upswing.training.compile_ahead import compile_ahead, compile_start
 from upswing.training.delivery import PolicySelector
 from upswing.training.engine import Engine
-from upswing.training.iteration import Row, advance
+from upswing.training.iteration import Row
+from upswing.training.lookahead import Lookahead
 from upswing.training.progress import Show, show_progress
 from upswing.training.recorder import Recorder
 from upswing.training.run import Delivery, Run
@@ -127,8 +128,9 @@ class Loop:
                 with show_progress(self.title, self.config.run.steps, progress, details) as show:
                     if not self.outcome:
                         compile_ahead(self.engine, self.state, self.recorder)
+                    lookahead = Lookahead(self.engine, self.selector)
                     while not (outcome := self.outcome):
-                        self.accept(*advance(self.engine, self.state))
+                        self.accept(*lookahead.advance(self.state))
                         show(self.state.step, self.recent_return)
                         raise_pending()
                 if progress is True and self.config.constraints:

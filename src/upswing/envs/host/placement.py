@@ -120,6 +120,11 @@ class Placement:
             return False
         return not np.array_equal(trace_last_copy(pool, _COMPARED_STEPS), self._own_trace)
 
+    @property
+    def steps_side_by_side(self) -> bool:
+        """Whether it has training's copies, and has seen that copies can step in several processes at once."""
+        return self.training_envs > 1 and any(arrangement.parallel for arrangement in self._compared)
+
     def for_training(self, pool: SplitPool) -> Pool:
         self.lender = LendablePool(pool) if pool.num_envs == 1 and self.env.can_be_copied else None
         return self.lender or pool

@@ -144,6 +144,10 @@ class WorkerShard:
             raise reply
         return reply
 
+    def is_busy(self) -> bool:
+        """Whether `answer` would have to wait."""
+        return not self._poll.poll(0) and self._milliseconds_left() > 0
+
     def begin_closing(self) -> None:
         if self._child:
             self._child.connection.close()

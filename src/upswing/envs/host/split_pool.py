@@ -61,10 +61,24 @@ class SplitPool:
         return step
 
     def run(self, task_for: Callable[[slice], Task]) -> list[Any]:
-        """Have each shard do the task for its envs by itself, and give the results. A crash would lose a whole task."""
-        assert not self._restarts.allowed
+        """Have each shard do the task for its envs by itself, and give the results."""
+        self.begin(task_for)
+        return self.results()
+
+    def begin(self, task_for: Callable[[slice], Task]) -> None:
+        """The first half of `run`. Workers start now, and a shard in this process waits for `results`."""
+        assert not self._restarts.allowed, "A crash would lose a whole task."
         for shard in self._shards:
             shard.call(RUN, task_for(shard.envs))
+
+    def is_in_a_worker(self, env: int) -> bool:
+        return isinstance(next(shard for shard in self._shards if env < shard.envs.stop), WorkerShard)
+
+    def is_busy(self) -> bool:
+        """Whether a worker is still at the task that it has begun."""
+        return any(shard.is_busy() for shard in self._shards if isinstance(shard, WorkerShard))
+
+    def results(self) -> list[Any]:
         results, steps = zip(*self._answers(_observations), strict=True)
         self._clock.simulator_steps += sum(steps)
         return list(results)
