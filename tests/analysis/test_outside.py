@@ -170,7 +170,6 @@ def events(folder, rows):
     for row in rows:
         table.append(row)
         writer.write_last_row()
-    writer.close()
     (folder / "metrics.csv").unlink()
 
 

@@ -139,43 +139,37 @@ class MetricsWriter:
         with writing(self.path), self.path.open("ab") as file:
             os.fsync(file.fileno())
 
-    def close(self) -> None:
-        if self._events:
-            self._events.close()
-
     def _cells(self, index: int) -> list[str]:
         values = self.table.row(index).values()
         return ["" if math.isnan(v) else f"{v:.0f}" if v.is_integer() and abs(v) < 1e15 else f"{v:.9g}" for v in values]
 
 
 class _EventFile:
-    """A TensorBoard event file. tensorboardX's writer would add a thread and a queue, and put the host in its name."""
+    """A TensorBoard event file. tensorboardX's writers would name it for the host, and sync each row to the disk."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
         from tensorboardX.proto.event_pb2 import Event, SessionLog
-        from tensorboardX.record_writer import RecordWriter
+        from tensorboardX.record_writer import masked_crc32c
 
         # TensorBoard never reads a file again from its start, and moves on only to one whose name sorts later.
-        self.path, self._event = folder / f"{EVENTS}.{time.time_ns() // 1000}", Event
+        self.path, self._event, self._checksum = folder / f"{EVENTS}.{time.time_ns() // 1000}", Event, masked_crc32c
+        self._append(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         # This record makes TensorBoard drop what it has from this step on.
         start = Event(wall_time=time.time(), step=first_step, session_log=SessionLog(status=SessionLog.START))
-        with writing(self.path):
-            self._records = RecordWriter(str(self.path.absolute()))
-            self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-            self._records.write(start.SerializeToString())
+        self._append(start.SerializeToString())
 
     def write(self, row: dict[str, float], seconds_ago: float = 0.0) -> None:
         event = self._event(wall_time=time.time() - seconds_ago, step=int(row.pop("step")))
         for name, value in row.items():
             if not math.isnan(value):
                 event.summary.value.add(tag=name, simple_value=value)
-        with writing(self.path):
-            self._records.write(event.SerializeToString())
-            self._records.flush()
+        self._append(event.SerializeToString())
 
-    def close(self) -> None:
-        with writing(self.path):
-            self._records.close()
+    def _append(self, data: bytes) -> None:
+        """A record is the data's length and then the data, each followed by its checksum."""
+        parts = len(data).to_bytes(8, "little"), data
+        with writing(self.path), self.path.open("ab") as file:
+            file.write(b"".join(part + self._checksum(part).to_bytes(4, "little") for part in parts))
 
 
 def _as_csv(rows: list[list[str]]) -> bytes:

@@ -59,7 +59,7 @@ class Loop:
         self.engine, self.config, self.code, self.folder = engine, engine.config, code, folder
         self.recorder: Recorder | None = None
         self.stopped = False
-        self._resources, self._continues = resources, checkpoint is not None
+        self._continues = checkpoint is not None
         self._began = time.perf_counter() - spent
         self._is_saved = False
         self._env_just_changed = False
@@ -273,7 +273,6 @@ class Loop:
     def _record_in(self, folder: Path) -> None:
         self.recorder = Recorder(folder, self.engine, self.code, self.table, self._continues)
         self.folder = folder
-        self._resources.callback(self.recorder.metrics.close)
 
     def _reached_target(self, state: RunState, row: Row) -> bool:
         run = self.config.run
