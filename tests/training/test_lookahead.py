@@ -1,5 +1,7 @@
 """Training goes on while workers evaluate. Here each evaluation seems to last for three iterations."""
 
+import contextlib
+import signal
 import time
 
 import pytest
@@ -62,6 +64,19 @@ def test_an_error_in_an_early_iteration_comes_after_those_before_it(events, monk
         upswing.train(Noisy, steps=STEPS, out=tmp_path, **SETTINGS | {"workers": 2})
     run = upswing.load_run(tmp_path)
     assert run.steps == 96 and (run.metrics["eval_return"] > -100).tolist() == [False, True, False, True]
+
+
+def test_a_swallowed_interrupt_stops_the_iterations_that_run_early(events, monkeypatch, tmp_path):
+    def swallowing(engine, state, advance=lookahead.advance):
+        with contextlib.suppress(KeyboardInterrupt):
+            if state.step == 48:
+                signal.raise_signal(signal.SIGINT)
+        return advance(engine, state)
+
+    monkeypatch.setattr(lookahead, "advance", swallowing)
+    with pytest.raises(KeyboardInterrupt):
+        upswing.train(Noisy, steps=STEPS, out=tmp_path, **SETTINGS | {"workers": 2})
+    assert events == [0, 24, 48] and upswing.load_run(tmp_path).steps == 24
 
 
 @pytest.mark.parametrize("settings", [{"workers": 1}, {"target_return": 99}, {"callback": lambda update: None}])

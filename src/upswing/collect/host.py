@@ -50,7 +50,7 @@ class HostCollector:
         self._pool, self._steps, self._clock = placement.for_training(self._copies), steps, clock
         shards_can_drive = self._pool is self._copies and (self._copies.has_workers or not self._restarts.allowed)
         self._acts_apart = can_act_apart and shards_can_drive
-        placement.training_envs, placement.acts_apart = self._copies.num_envs, can_act_apart
+        placement.acts_apart = can_act_apart
         self._can_save = True
         self._histories = {name: policy.history for name, policy in policies.items()}
         self._controller = next((self._players.controller_in(name, policy) for name, policy in policies.items()))
@@ -169,7 +169,7 @@ class HostEvaluator(Evaluator):
 
     def begin(self, policy: Playable, episodes: int, key: np.ndarray) -> Callable[[], bool] | None:
         # `_prepare` would send the attributes to workers that are busy.
-        if self._attributes or not (self._placement.steps_side_by_side and self._can_act_apart(policy)):
+        if self._attributes or not (self._placement.trains_in_parallel and self._can_act_apart(policy)):
             return None
         seeds = self._env.groups.seeds(key, episodes)
         with self._playing(seeds):

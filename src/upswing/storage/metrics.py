@@ -136,8 +136,9 @@ class MetricsWriter:
 
     def sync(self) -> None:
         """Flush the rows to the disk, so that the checkpoint that follows is never ahead of them."""
-        with writing(self.path), self.path.open("ab") as file:
-            os.fsync(file.fileno())
+        for path in (self.path, self._events.path) if self._events else (self.path,):
+            with writing(path), path.open("ab") as file:
+                os.fsync(file.fileno())
 
     def _cells(self, index: int) -> list[str]:
         values = self.table.row(index).values()

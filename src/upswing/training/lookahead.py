@@ -1,6 +1,7 @@
 """Training on while workers play an evaluation. It changes no result, only when the work is done."""
 
 import collections
+from collections.abc import Callable
 
 from upswing.training.delivery import PolicySelector
 from upswing.training.engine import Engine
@@ -14,8 +15,9 @@ _MOST_AHEAD = 32
 class Lookahead:
     """Gives a run's iterations in order. Those after one that is being evaluated are run early, and wait here."""
 
-    def __init__(self, engine: Engine, selector: PolicySelector) -> None:
-        self._engine, self._selector, config = engine, selector, engine.config
+    def __init__(self, engine: Engine, selector: PolicySelector, raise_pending: Callable[[], None]) -> None:
+        """`raise_pending` raises any stop signal that the env has swallowed."""
+        self._engine, self._selector, self._raise_pending, config = engine, selector, raise_pending, engine.config
         self._waiting = collections.deque[tuple[RunState, Row]]()
         self._error: Exception | None = None
         """What went wrong in the iteration after those that wait."""
@@ -38,6 +40,7 @@ class Lookahead:
                     self._waiting.append(advance(self._engine, self._waiting[-1][0]))
                 except Exception as error:
                     self._error = error
+                self._raise_pending()
         return self._waiting.popleft()
 
     def _has_more(self) -> bool:

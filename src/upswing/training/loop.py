@@ -128,7 +128,7 @@ class Loop:
                 with show_progress(self.title, self.config.run.steps, progress, details) as show:
                     if not self.outcome:
                         compile_ahead(self.engine, self.state, self.recorder)
-                    lookahead = Lookahead(self.engine, self.selector)
+                    lookahead = Lookahead(self.engine, self.selector, raise_pending)
                     while not (outcome := self.outcome):
                         self.accept(*lookahead.advance(self.state))
                         show(self.state.step, self.recent_return)

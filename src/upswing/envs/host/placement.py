@@ -62,6 +62,8 @@ class Placement:
     least_seconds: float = 0.0
     """Workers are chosen only if a step of all the copies takes at least this long."""
     training_envs: int = 0
+    trains_in_parallel: bool = False
+    """Whether training's copies step in several processes at once. Only then may an evaluation's step beside them."""
     acts_apart: bool = True
     """Whether training's policies can act in workers. Its evaluations are then expected to."""
     lender: LendablePool | None = None
@@ -120,12 +122,8 @@ class Placement:
             return False
         return not np.array_equal(trace_last_copy(pool, _COMPARED_STEPS), self._own_trace)
 
-    @property
-    def steps_side_by_side(self) -> bool:
-        """Whether it has training's copies, and has seen that copies can step in several processes at once."""
-        return self.training_envs > 1 and any(arrangement.parallel for arrangement in self._compared)
-
     def for_training(self, pool: SplitPool) -> Pool:
+        self.training_envs, self.trains_in_parallel = pool.num_envs, pool.arrangement.parallel
         self.lender = LendablePool(pool) if pool.num_envs == 1 and self.env.can_be_copied else None
         return self.lender or pool
 
