@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import functools
 import html
 import io
 import math
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING
 from upswing.core.types import Table
 
 if TYPE_CHECKING:
+    import jinja2
+
     from upswing.analysis.statistics import Estimate
 
 
@@ -43,12 +46,17 @@ def as_csv(rows: list[Table]) -> bytes:
 
 
 def render(template: str, **values: object) -> bytes:
+    return templates().get_template(template).render(**values).encode()
+
+
+@functools.cache
+def templates() -> "jinja2.Environment":
     import jinja2
 
     pages = jinja2.Environment(loader=jinja2.PackageLoader("upswing.analysis"), autoescape=True, trim_blocks=True)
     pages.filters |= {"number": number, "percent": percent, "interval": interval, "shortened": shortened}
     pages.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    return pages.get_template(template).render(**values).encode()
+    return pages
 
 
 def in_notebook(page: bytes) -> str:

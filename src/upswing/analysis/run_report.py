@@ -4,6 +4,7 @@ Every run waits for this, so it imports neither Matplotlib nor SciPy.
 """
 
 import dataclasses
+import importlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from upswing.analysis import health
 from upswing.analysis.charts import BLUE, ORANGE, Chart, Line
 from upswing.analysis.columns import DIAGNOSTICS, after, own_metrics
 from upswing.analysis.constraints import ConstraintResult, constraints_in
-from upswing.analysis.formatting import render
+from upswing.analysis.formatting import render, templates
 from upswing.analysis.records import Columns
 from upswing.analysis.remarks import on_score
 from upswing.analysis.returns import score_interval, without_spikes
@@ -24,6 +25,14 @@ from upswing.storage.files import write_atomically
 from upswing.storage.metrics import read_metrics
 
 _MOST_GROUPS = 6
+
+
+def prepare_run_report() -> None:
+    """Import and compile now what a report would wait for."""
+    for module in ("PIL.ImageDraw", "PIL.ImageFont", "PIL.PngImagePlugin"):
+        importlib.import_module(module)
+    for name in ("run.html", "page.html"):
+        templates().get_template(name)
 
 
 def write_run_report(folder: Path, out: Path) -> list[str]:

@@ -1,8 +1,10 @@
 """The learning half of an iteration: the stages and the algorithm's update, traced as one program."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -163,6 +165,8 @@ class Learner:
         self.algorithm, self.first, self._clock = algorithm, first, clock
         self._init, self._learn = Program(_init, clock, spec, effort="light"), Program(_learn, clock, effort="split")
         self._outliers = OutlierWarnings()
+        self.meanwhile: Callable[[], None] | None = None
+        """Work for this thread to do while another compiles or loads the first update."""
 
     def start(self) -> LearnerState:
         return self.first._replace(algorithm=self._call(self._init, self.algorithm.at(0), self.first.agent))
@@ -171,6 +175,12 @@ class Learner:
         """One update. `algorithm` is `self.algorithm.at(progress)`, which has each schedule's present value."""
         with self._clock.measure("learning"):
             state = state._replace(agent=_with_origins(state.agent, rollout))
+            if meanwhile := self.meanwhile:
+                self.meanwhile = None
+                # The real calls meet the same error, and say where it is.
+                with contextlib.suppress(Exception), self._clock.measure("compiling"):
+                    self.compile_ahead(algorithm, state, rollout, key)
+                    meanwhile()
             learned = self._call(self._learn, algorithm, state, _centred(state.agent, rollout), key)
             learned.is_finite.block_until_ready()
             return learned

@@ -1,6 +1,7 @@
-"""Compiling a JAX env's rollout, update and evaluation side by side, before the first of them is needed."""
+"""Compiling a run's programs beside each other and beside other work, before they are needed."""
 
 import contextlib
+import functools
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from upswing.core.rollout import Rollout
 from upswing.core.seeding import Stream, stream_key
 from upswing.envs.groups import ALL
 from upswing.learning.learner import LearnerState
+from upswing.networks.policy import Policy
 from upswing.storage.policy_file import compile_saving
 from upswing.training.engine import Engine
 from upswing.training.iteration import collect_and_learn, make_plan
@@ -30,7 +32,12 @@ def compile_start(engine: Engine, saves: bool) -> None:
 
 def compile_ahead(engine: Engine, state: RunState, recorder: Recorder | None) -> None:
     """Go through an iteration without running it. Each program compiles, or loads, while this thread goes on."""
-    if not (isinstance(engine.collector, CompiledCollector) and _has_other_cores(engine)):
+    if not _has_other_cores(engine):
+        return
+    if not isinstance(engine.collector, CompiledCollector):
+        # Only a real rollout gives a host env's shapes, so its update has to wait for one.
+        if recorder and (learner := engine.learners.get(ALL)):
+            learner.meanwhile = functools.partial(_prepare_saving, learner.first.agent.policy, recorder)
         return
 
     def learn(name: str, algorithm: Algorithm, own: LearnerState, rollout: Rollout, key: np.ndarray) -> None:
@@ -45,6 +52,11 @@ def compile_ahead(engine: Engine, state: RunState, recorder: Recorder | None) ->
         collect_and_learn(engine.collector.compile_ahead, learn, state.learners, state.collector, plan)
         if recorder:
             recorder.get_ready()
+
+
+def _prepare_saving(policy: Policy, recorder: Recorder) -> None:
+    compile_saving(policy)
+    recorder.get_ready()
 
 
 def _has_other_cores(engine: Engine) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from upswing.analysis.comparison import Comparison
 from upswing.analysis.constraints import ConstraintResult
 from upswing.analysis.gap import Gap
-from upswing.analysis.run_report import write_run_report
+from upswing.analysis.run_report import prepare_run_report, write_run_report
 from upswing.core.evaluation import Evaluation
 from upswing.core.types import Table
 from upswing.networks.policy import Policy
@@ -23,8 +23,6 @@ from upswing.training.run import Delivery
 from upswing.training.state import RunState, Snapshots
 from upswing.training.stored_agents import describe_agents
 from upswing.training.user_code import UserCode
-
-_REPORT_LIBRARIES = ("jinja2", "PIL.ImageDraw", "PIL.ImageFont", "PIL.PngImagePlugin")
 
 
 class Recorder:
@@ -148,9 +146,8 @@ class Recorder:
         return run_folder.resume_command(self.folder)
 
     def get_ready(self) -> None:
-        """Import now what the report would wait for."""
-        for module in _REPORT_LIBRARIES if self.config.run.report else ():
-            importlib.import_module(module)
+        if self.config.run.report:
+            prepare_run_report()
 
     def report(self) -> None:
         if self.config.run.report:
