@@ -35,8 +35,10 @@ from upswing.algorithms.replay.buffer import ReplayBuffer
 from upswing.core.rollout import Rollout
 from upswing.core.spaces import Layout
 from upswing.learning.stages.focus import focus
+from upswing.maths.distributions import Gaussian
 from upswing.maths.returns import RewardScaler
 from upswing.networks.agent import Agent, Inputs
+from upswing.networks.heads import heads_of
 from upswing.networks.history import History
 from upswing.networks.layers import Builder
 from upswing.networks.policy import Policy
@@ -46,7 +48,12 @@ from upswing.training.config import resolve_config
 
 REPLAY = "penalty-ppo-replay"
 ALGORITHM = PenaltyPPOReplay(
-    critic_sizes=(3,), value_samples=0, target_entropy=None, penalty_weight=0.3, forecast_weight=2.0
+    critic_sizes=(3,),
+    value_samples=0,
+    target_entropy=None,
+    penalty_weight=0.3,
+    forecast_weight=2.0,
+    centring_weight=0.4,
 )
 add, draw = jax.jit(ReplayBuffer.add), jax.jit(ReplayBuffer.draw, static_argnums=(2, 3))
 
@@ -140,6 +147,11 @@ def test_the_surrogate_goes_over_every_choice_and_pays_the_critic_nothing(space)
     def overshoot(actor):
         return np.mean(np.maximum(np.abs(forward(actor, states)) - 1, 0) ** 2) * (space == BOX)
 
+    def centring(actor):
+        if space == DISCRETE:
+            return 0
+        return np.sum((forward(actor, states) ** 2).mean(axis=0) / np.exp(agent.policy.actor.log_std))
+
     def critic_term(critic):
         return np.mean((returns - q_values(critic, space, all_states, taken)) ** 2)
 
@@ -152,12 +164,36 @@ def test_the_surrogate_goes_over_every_choice_and_pays_the_critic_nothing(space)
     assert 0 < metrics["clip_fraction"] < 1
     assert_allclose(metrics["policy_loss"], surrogate(agent.policy.actor), atol=1e-4)
     assert_allclose(metrics["td_error"], np.sqrt(critic_term(agent.critic)) / returns.std(), rtol=1e-4)
-    expected = derivative(lambda actor: surrogate(actor) + overshoot(actor), agent.policy.actor)
+    expected = derivative(lambda actor: surrogate(actor) + overshoot(actor) + 0.4 * centring(actor), agent.policy.actor)
     assert_allclose(flatten(gradient.policy.actor), expected, atol=1e-4)
     forecast_weight = 2 * critic_term(agent.critic)
     expected = derivative(lambda critic: critic_term(critic) + forecast_weight * forecast_term(critic), agent.critic)
     assert_allclose(flatten(gradient.critic), 0.3 * expected, atol=1e-4)
     assert not flatten(gradient.average_critic).any()
+
+
+def test_the_pull_keeps_its_share_of_the_gradient_when_advantages_are_not_normalised():
+    agent = make_agent(BOX, ALGORITHM.critic_design)
+    rollout = make_rollout(agent)
+
+    def pull(factor):
+        critic = agent.average_critic
+        larger = eqx.tree_at(lambda x: x.average_critic.output.weight, agent, factor * critic.output.weight)
+        both = (dataclasses.replace(ALGORITHM, normalise_advantages=False, centring_weight=c) for c in (0.4, 0.0))
+        return np.subtract(*(flatten(batch_and_gradient(x, agent, larger, rollout)[1].policy.actor) for x in both))
+
+    once = pull(1)
+    assert np.abs(once).max() > 1e-3
+    assert_allclose(pull(3), 3 * once, atol=1e-4)
+
+
+@pytest.mark.parametrize(("rescale", "middle", "half_range"), [(True, 0, 1), (False, 30, 20)])
+def test_only_a_bounded_element_is_pulled_to_its_middle(rescale, middle, half_range):
+    box = spaces.Box(np.float32([10, 0, -np.inf, 5]), np.float32([50, np.inf, np.inf, 5]))
+    (head,) = heads_of(Layout.of(box, "action"), "gaussian", rescale)
+    mean = np.float32([middle + half_range * np.array([1, -0.5, 0])] + [[7, 7, 7]] * 3).T
+    distribution = Gaussian(mean, np.full_like(mean, np.log(0.1 * half_range)))
+    assert_allclose(head.off_centre(distribution), [10, 2.5, 0], rtol=1e-5)
 
 
 @pytest.mark.parametrize(("space", "before", "after"), [(BOX, 3, 0.1), (DISCRETE, 3, 0.1), (BOX, 0.08, 0.08)])

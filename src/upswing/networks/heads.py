@@ -81,6 +81,18 @@ class BoxHead:
             inside = jnp.where(self.bounded, jnp.clip(mean, -_FLAT_TANH, _FLAT_TANH), inside)
         return jnp.sum(jnp.square(mean - inside), axis=1)
 
+    def off_centre(self, distribution: Gaussian | Beta) -> Array:
+        """Σ u²/σ over a Gaussian's bounded elements, in half ranges, for u from the range's middle to the mean.
+
+        Both are taken before any tanh. A surrogate's gradient by u grows as 1/σ too, so the two stay in balance.
+        """
+        if isinstance(distribution, Beta):
+            return jnp.zeros(())
+        low, high = ((np.where(self.bounded, x, 0) - self.offset) / self.scale for x in (self.low, self.high))
+        per_half_range = np.divide(2, high - low, where=high > low, out=np.zeros_like(low))
+        weight = per_half_range * jax.lax.stop_gradient(jnp.exp(-distribution.log_std))
+        return jnp.sum(weight * jnp.square(distribution.mean - (low + high) / 2), axis=1)
+
     def to_env(self, raw: Array) -> Arrays:
         return self.legal(self.offset + self.scale * self._squash(raw))
 

@@ -228,6 +228,12 @@ class Policy(eqx.Module):
         ]
         return jnp.concatenate(parts, axis=1)
 
+    def off_centre(self, distribution: Joint) -> Array:
+        """As `BoxHead.off_centre`. It is 0 for a correction, whose actions are the controller's."""
+        if self.correction or not isinstance(head := self.heads[0], BoxHead):
+            return jnp.zeros(())
+        return head.off_centre(distribution.parts[0])
+
     def overshoot(self, distribution: Joint) -> Array:
         """The squared distance by which the mean Box action lies beyond its bounds."""
         if not isinstance(head := self.heads[0], BoxHead):

@@ -247,6 +247,9 @@ class ReplaySettings(PenaltySettings):
     actor_samples: int = setting(
         4, "Actions compared in each state, 4 or more. A Discrete space is summed exactly.", at_least=4
     )
+    centring_weight: float = setting(
+        Schedule("linear:0.06:0"), "How hard a bounded action is pulled to the middle of its range.", at_least=0
+    )
     critic_sizes: tuple[int, ...] = setting((128, 128), "Widths of the critic's hidden layers.", at_least=1)
     forecast_weight: float | None = setting(
         10.0,

@@ -50,13 +50,17 @@ class PenaltyPPOReplay(ReplaySettings, Penalised):
         return batch.with_extra(sampled_actions=actions, outcomes=outcomes_of(agent, rollout))
 
     def actor_term(self, agent: Agent, batch: Batch) -> tuple[Scalar, Metrics]:
-        """The surrogate over several actions in each state, plus a pull on a mean that lies far past a bound."""
+        """The surrogate over several actions in each state, plus two pulls on the mean action."""
         agent = replace(agent, critic=agent.average_critic or agent.critic)
         batch = batch.first_half().read_by(agent)
         samples = ActionSamples.of(batch, batch.extra["sampled_actions"])
-        loss, metrics = surrogate_loss(self, agent, samples, compute_advantage(self, samples, *samples.values(agent)))
-        # All the samples of such a mean are clipped to one action, so the surrogate gives it no gradient.
-        return loss + batch.mean(agent.policy.overshoot(agent.distribution(batch.inputs))), metrics
+        advantage, new = compute_advantage(self, samples, *samples.values(agent)), agent.distribution(batch.inputs)
+        loss, metrics = surrogate_loss(self, agent, samples, advantage)
+        # An element that settles at a bound early on is seldom freed. The pull is in units of the advantages.
+        unit = jax.lax.stop_gradient(jnp.sqrt(samples.mean(jnp.square(advantage))))
+        centring = self.centring_weight * unit * agent.policy.off_centre(new)
+        # Past a bound all the samples are clipped to one action, so the surrogate gives the mean no gradient.
+        return loss + batch.mean(centring + agent.policy.overshoot(new)), metrics
 
     def critic_error(self, agent: Agent, batch: Batch) -> Scalar:
         """The critic's squared error, plus any forecast's in units of it, so that its weight suits any reward.
