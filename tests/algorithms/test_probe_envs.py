@@ -21,6 +21,7 @@ from probes import (
     train,
 )
 
+from upswing.algorithms.replay.algorithm import PenaltyPPOReplay
 from upswing.core.clock import Clock
 from upswing.core.programs import persistent_cache
 from upswing.envs.spec import AgentSpec
@@ -51,8 +52,10 @@ def test_a_delayed_reward_is_discounted_and_termination_wins(algo):
 
 @every_algorithm
 def test_the_best_action_is_learned(algo):
+    # Without its default entropy target, replay's spread collapses before its critic has seen the best action.
+    own = {"target_entropy": PenaltyPPOReplay.target_entropy} if algo == "penalty-ppo-replay" else {}
     # The critic trails the reward scale, which is still falling after 60 updates.
-    run = train(Match(), algo, updates=200)
+    run = train(Match(), algo, updates=200, **own)
     assert_solves_match(run.policy)
     assert run.value([1.0]) == pytest.approx(run.metrics["episode_return"][-5:].mean(), abs=0.01)
 

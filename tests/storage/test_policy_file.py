@@ -131,8 +131,9 @@ def test_a_version_1_run_with_extras_resumes_as_it_did_when_written(name, tmp_pa
     monkeypatch.setattr("upswing.algorithms.replay.algorithm.keep_critic_small", lambda agent: agent)
     term = PenaltyPPOReplay.actor_term
     monkeypatch.setattr(PenaltyPPOReplay, "actor_term", lambda x, y, z: term(x, replace(y, average_critic=None), z))
-    # Nothing limited the KL, and VPG had Adam's usual momentum.
+    # Nothing limited the KL or centred the actions, and VPG had Adam's usual momentum.
     as_then = {"kl_limit": None} | ({"policy_momentum": 0.9} if name == "v1-vpg" else {})
+    as_then |= {"centring_weight": 0} if name in ("v1-replay", "v1-team") else {}
     run = upswing.resume(shutil.copytree(fixture, tmp_path / "run"), progress=False, **as_then)
     found, expected = learned(run.policy), learned(upswing.load_policy(fixture / "resumed.safetensors"))
     np.testing.assert_allclose(found, expected, atol=1e-3)
