@@ -1,6 +1,8 @@
 """One absurd reading or reward changes little, and is named. Real rare events are still learned from."""
 
+import dataclasses
 import functools
+from types import SimpleNamespace
 
 import gymnasium
 import jax
@@ -12,6 +14,9 @@ from probes import BOX, COMMON, OWN, ROLLOUT, train
 
 from upswing.core.programs import as_key
 from upswing.core.seeding import Stream, env_seeds, stream_key
+from upswing.core.spaces import Layout
+from upswing.learning.outliers import worst_readings
+from upswing.networks.encoder import Encoder
 
 UPDATES, LANES, HOLD = 30, COMMON["num_envs"], 8
 STEPS = UPDATES * ROLLOUT
@@ -98,3 +103,15 @@ def test_one_absurd_value_costs_under_15_percent_and_is_named(algo, env, caplog)
         assert cost(env, algo, **fault) < 1.15 * clean, fault
         assert caplog.text.count("usual range") == 1, fault
         assert f"At step {fault['at']:,}, {fault['field']} was " in caplog.text
+
+
+@pytest.mark.parametrize(("reading", "is_named"), [(5.0, False), (25.0, False), (31.0, True)])
+def test_a_sparse_feature_is_judged_by_the_size_of_its_events(reading, is_named):
+    # Events of 1 on a share p of the steps: 20 widths are 80√p, and the density is 2√p / 0.7, so the limit is 28.
+    p, encoder = 1e-3, Encoder.create(Layout.of(Box(-np.inf, np.inf, (1,)), "observation"), normalise=True)
+    moments = encoder.moments._replace(seen=jnp.float32(1e5), mean=jnp.full(1, p), variance=jnp.full(1, p))
+    encoder = dataclasses.replace(encoder, moments=moments, absolute_deviation=jnp.full(1, 2 * p))
+    seen = {"observation": jnp.array([[[0.0], [reading]]])}
+    rollout = SimpleNamespace(observation=seen, final_observation=seen, valid_rows=jnp.ones(2))
+    [[(absurdity, _, value)]] = worst_readings(SimpleNamespace(encoders=[encoder]), rollout)
+    assert value == reading and (absurdity > 1) == is_named

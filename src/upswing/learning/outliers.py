@@ -11,7 +11,7 @@ from upswing.core.rollout import Rollout
 from upswing.core.spaces import Arrays
 from upswing.maths.outliers import cut_rewards
 from upswing.networks.agent import Agent
-from upswing.networks.encoder import Encoder
+from upswing.networks.encoder import Encoder, density
 from upswing.networks.previous_action import is_previous
 from upswing.networks.vision import Range, channel_extremes
 
@@ -47,7 +47,11 @@ def worst_readings(agent: Agent, rollout: Rollout) -> Iterator[WorstValues]:
         for (statistics, after), (_, before) in pairs:
             # A reading belongs to the step that gave it. Only an episode's first is in `before` alone.
             both, usual = jnp.concatenate([after, before]), statistics.usual_range(before, rollout.valid_rows)
-            yield _worst(both, usual.absurdity(both) / _ABSURD_READING, jnp.tile(rollout.valid_rows, 2))
+            absurdity = usual.absurdity(both) / _ABSURD_READING
+            if isinstance(statistics, Encoder):
+                # A sparse feature's range is far narrower than its events, which are what a reading should be like.
+                absurdity *= density(statistics.absolute_deviation, statistics.moments)
+            yield _worst(both, absurdity, jnp.tile(rollout.valid_rows, 2))
 
 
 def _normalising(agent: Agent) -> list[Encoder]:
