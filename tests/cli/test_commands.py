@@ -47,6 +47,35 @@ def test_train_puts_results_on_stdout_and_plain_progress_on_stderr(command, tmp_
     assert "1,536" in command("resume", "runs/Pendulum-v1-penalty-ppo-3", "--steps", "1_500")[1]
 
 
+MOVES = """
+import os
+import gymnasium
+
+def make():
+    os.chdir(os.path.dirname(__file__))
+    return gymnasium.make("Pendulum-v1", max_episode_steps=10)
+
+make()
+"""
+
+
+def test_files_go_where_they_were_asked_for_though_the_env_changes_directory(command, tmp_path):
+    (simulator := tmp_path / "simulator").mkdir()
+    (simulator / "moves.py").write_text(MOVES)
+    train = "train", "simulator/moves.py:make", *SMALL_FLAGS, "--steps", 256
+    for words, written in [
+        (train, "runs/make-penalty-ppo-0/policy.safetensors"),
+        ((*train, "--out", "mine"), "mine/policy.safetensors"),
+        (("resume", "mine", "--steps", 512), "mine/summary.json"),
+        (("evaluate", "mine", "--episodes", 2, "--record", "steps.csv"), "steps.csv"),
+    ]:
+        os.chdir(tmp_path)
+        assert command(*words)[0] == 0
+        assert Path.cwd() == simulator and (tmp_path / written).exists()
+    assert upswing.load_run(tmp_path / "mine").steps == 512
+    assert {path.name for path in simulator.iterdir()} <= {"moves.py", "__pycache__"}
+
+
 def test_a_terminal_gets_a_live_bar(tmp_path):
     ours, theirs = pty.openpty()
     words = [

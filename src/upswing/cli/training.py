@@ -66,12 +66,15 @@ def train(parser: Parser, words: list[str]) -> int | None:
 
                 start_spare = starting.enter_context(spare_workers(options.get("env")))
                 start_spare()
+                from upswing.storage.files import destination
+                from upswing.storage.run_folder import RUNS
                 from upswing.training.config import resolve_config
                 from upswing.training.train import start_run
             # Evaluation has a worker of its own.
             start_spare()
+            folder, runs = destination(out) if out else None, destination(RUNS)
             config = resolve_config(options, file)
-            loop = start_run(config, Path(out).expanduser() if out else True, overwrite, resources)
+            loop = start_run(config, folder, overwrite, resources, under=runs)
         finished = loop.run(not quiet)
     print_run(finished)
     if video:

@@ -19,7 +19,7 @@ from upswing.core.traces import Trace, Traces
 from upswing.core.types import PathLike, Table
 from upswing.envs.adapters.base import OpenEnv
 from upswing.settings.constraints import parse_constraints
-from upswing.storage.files import replacing, write_atomically, writing
+from upswing.storage.files import destination, replacing, write_atomically, writing
 
 _MOST_COLUMNS = 16_384
 """As many as a spreadsheet has."""
@@ -102,7 +102,7 @@ def compare(
 
 
 def _checked(given: PathLike, kind: str, suffix: str, mark: bytes) -> Path:
-    path = Path(given).expanduser()
+    path = destination(given)
     if path.suffix.lower() != suffix:
         raise SettingError(f"A {kind}'s name must end in {suffix}, and {path} does not.")
     with writing(path):

@@ -20,6 +20,7 @@ from upswing.core.types import EnvLike, PathLike
 from upswing.envs.contract import Fault, locating_faults
 from upswing.inference.evaluate import as_setting
 from upswing.inference.policy_env import PlayerLike, choose_env, load_opponent, load_player
+from upswing.storage.files import destination
 from upswing.storage.video import check_video_path, write_video
 
 _TINY_SIDE, _ZOOMED_SIDE = 16, 200
@@ -41,7 +42,7 @@ def play(
     episodes, seed = as_setting("episodes", episodes, "eval_episodes"), as_setting("seed", seed, "seed")
     max_steps = as_setting("max_steps", max_steps, "eval_max_steps")
     if video is not None:
-        check_video_path(video := Path(video).expanduser())
+        check_video_path(video := destination(video))
     elif _has_no_display():
         raise SettingError("There is no display to open a window on. Record with --video FILE.gif instead.")
     mode = "human" if video is None else "rgb_array"

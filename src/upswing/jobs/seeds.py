@@ -22,7 +22,7 @@ from upswing.settings.fields import Setting
 from upswing.settings.run import PATH_SETTINGS
 from upswing.storage import run_folder
 from upswing.storage.config_file import read_config, write_config
-from upswing.storage.files import write_atomically
+from upswing.storage.files import destination, write_atomically
 from upswing.storage.metrics import whole_rows
 from upswing.training.callback import Callback
 from upswing.training.changes import for_this_machine, resumed_config
@@ -64,12 +64,13 @@ def train_seeds(
     Each seed calls its own copy of `callback`, in the process that trains it.
     """
     count, data = SEED_COUNT.parse(seeds), data_files(files, Path())
+    given, runs = destination(out) if out else None, destination(run_folder.RUNS)
     resolved = resolve_config(given_settings(settings, env=env, algo=algo, steps=steps, callback=callback), config)
     with stop_signals(), contextlib.ExitStack() as resources:
         UserCode.pin(resolved, resources)
         name, vmap, device = _check(resolved, count, vmap, scheduler, resuming=False)
         client = resources.enter_context(connect(scheduler))
-        parent = Path(out).expanduser() if out else run_folder.new_folder(name, references.short_name(resolved.algo))
+        parent = given or run_folder.new_folder(runs, name, references.short_name(resolved.algo))
         folders = SeedFolders(parent, range(resolved.run.seed, resolved.run.seed + count), resources)
         folders.prepare(resolved, overwrite)
         objects = resolved.unnamed() | device
@@ -90,7 +91,7 @@ def resume_seeds(
     **settings: Any,
 ) -> list[SeedResult]:
     """Continue every seed in a folder that `train_seeds` wrote. The keywords are those of it and of `resume`."""
-    parent, data = Path(path).expanduser(), data_files(files, Path())
+    parent, data = destination(path), data_files(files, Path())
     changes = given_settings(settings, steps=steps, callback=callback)
     paths = run_folder.seed_folders(parent)
     if not paths:

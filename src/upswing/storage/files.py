@@ -6,6 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from upswing.core.errors import StorageError
+from upswing.core.types import PathLike
+
+
+def destination(path: PathLike) -> Path:
+    """Where the user means `path` to be. Call it before their code runs, which may change the working directory."""
+    return Path(path).expanduser().absolute()
 
 
 @contextlib.contextmanager

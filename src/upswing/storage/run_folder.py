@@ -14,6 +14,8 @@ from upswing.core.errors import StorageError
 from upswing.core.types import Table
 from upswing.storage.files import check_version, write_atomically, writing
 
+RUNS = "runs"
+"""Holds the runs that are given no folder."""
 CONFIG = "config.toml"
 METRICS = "metrics.csv"
 POLICY = "policy.safetensors"
@@ -44,17 +46,17 @@ INDEX, TUNING = "study.json", "tuning.json"
 SUMMARY_VERSION = 1
 
 
-def new_folder(*name_parts: object) -> Path:
-    """Create a folder under ./runs that nothing else has used."""
+def new_folder(parent: Path, *name_parts: object) -> Path:
+    """Create a folder under `parent` that nothing else has used."""
     name = re.sub(r"[^\w.-]+", "-", "-".join(map(str, name_parts))).strip(".-")[:100]
-    with writing(Path("runs")):
-        Path("runs").mkdir(exist_ok=True)
-        folder, numbers = Path("runs", name), itertools.count(2)
+    with writing(parent):
+        parent.mkdir(exist_ok=True)
+        folder, numbers = parent / name, itertools.count(2)
         while True:
             with contextlib.suppress(FileExistsError):
                 folder.mkdir()
                 return folder
-            folder = Path("runs", f"{name}-{next(numbers)}")
+            folder = parent / f"{name}-{next(numbers)}"
 
 
 def seed_folders(parent: Path) -> list[Path]:

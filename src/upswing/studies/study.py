@@ -9,6 +9,7 @@ from upswing.analysis.report import Report, report
 from upswing.core.types import PathLike, Table
 from upswing.jobs.runner import Scheduler, open_executor, open_runner
 from upswing.storage import run_folder
+from upswing.storage.files import destination
 from upswing.storage.run_folder import INDEX
 from upswing.storage.study_folder import (
     FIGURES,
@@ -40,7 +41,8 @@ def study(
     `definition` is a TOML file, a built-in study's name, or a dict like the file. `workers` is the number of local
     processes, and `scheduler` is a Dask client or a scheduler's address. Keywords replace `envs`, `seeds` or a setting.
     """
-    return run_study(read_study(definition, overrides), Path(out).expanduser(), workers, scheduler, progress)
+    root = destination(out)
+    return run_study(read_study(definition, overrides), root, workers, scheduler, progress)
 
 
 def run_study(wanted: Study, root: Path, workers: int | None, scheduler: Scheduler, progress: bool) -> Report:

@@ -23,7 +23,7 @@ from upswing.jobs.seeds import SEED_COUNT
 from upswing.settings.analysis import AnalysisSettings
 from upswing.storage import run_folder
 from upswing.storage.config_file import read_config, write_config
-from upswing.storage.files import write_atomically
+from upswing.storage.files import destination, write_atomically
 from upswing.storage.run_folder import TUNING
 from upswing.storage.study_folder import read_json, refuse_foreign, write_json
 from upswing.studies.damage import set_damage_aside
@@ -83,7 +83,7 @@ def tune(
     trials, seeds, fresh_seeds = (dataclasses.replace(SEED_COUNT, name=n).parse(v) for n, v in counts.items())
     fixed = read_config(Path(config).expanduser()) if config else {}
     fixed |= given_settings(settings, env=env, algo=algo, steps=steps)
-    data, root = data_files(files or [], Path()), Path(out).expanduser()
+    data, root = data_files(files or [], Path()), destination(out)
     earlier = read_json(root / TUNING) if (root / TUNING).exists() else {}
 
     def recipe_for(chosen: Table) -> Recipe:

@@ -16,6 +16,7 @@ from upswing.core.types import Table
 from upswing.envs.attributes import EnvAttributes
 from upswing.storage import run_folder
 from upswing.storage.checkpoint import Checkpoint
+from upswing.storage.files import destination
 from upswing.storage.metrics import MetricsTable, read_metrics
 from upswing.training import scoring
 from upswing.training.callback import Changes, RunCallback, attribute_columns, set_on_envs
@@ -244,7 +245,7 @@ class Loop:
         try:
             with uninterrupted():
                 if self.folder is None and interrupted and self.state.step:
-                    self._record_in(run_folder.new_folder(*self.title.split()))
+                    self._record_in(run_folder.new_folder(destination(run_folder.RUNS), *self.title.split()))
                 if self.folder is None:
                     return
                 note = self._save_unfinished("interrupted" if interrupted else "failed", str(error))

@@ -9,6 +9,7 @@ from upswing.core.programs import persistent_cache
 from upswing.core.types import EnvLike, PathLike, Table
 from upswing.storage import run_folder
 from upswing.storage.checkpoint import Checkpoint
+from upswing.storage.files import destination
 from upswing.training.callback import LABELS, Callback
 from upswing.training.changes import check_stored_score, describe_changes, for_this_machine, resumed_config
 from upswing.training.config import Config, resolve_config
@@ -40,8 +41,8 @@ def train(
     and any setting can be a keyword. `callback` is given an `Update` after each update.
     """
     given = given_settings(settings, env=env, algo=algo, steps=steps, seed=seed, eval_env=eval_env, callback=callback)
+    folder = None if out is None else destination(out)
     resolved = resolve_config(given, config)
-    folder = None if out is None else Path(out).expanduser()
     with stop_signals(), contextlib.ExitStack() as resources:
         return start_run(resolved, folder, overwrite, resources).run(progress)
 
@@ -66,7 +67,7 @@ def resume(
     changes = given_settings(settings, env=env, steps=steps, eval_env=eval_env, callback=callback)
     changes["accept_code_change"] = accept_code_change
     with stop_signals(), contextlib.ExitStack() as resources:
-        return reopen_run(Path(path).expanduser(), changes, resources).run(progress)
+        return reopen_run(destination(path), changes, resources).run(progress)
 
 
 def reopen_run(
@@ -104,21 +105,23 @@ def reopen_run(
     return loop
 
 
-def start_run(config: Config, folder: Path | bool | None, overwrite: bool, resources: contextlib.ExitStack) -> Loop:
-    """Set up a new run in `folder`, or in a fresh one under ./runs if that is True. Mistakes are found first."""
-    if isinstance(folder, Path):
+def start_run(
+    config: Config, folder: Path | None, overwrite: bool, resources: contextlib.ExitStack, under: Path | None = None
+) -> Loop:
+    """Set up a new run in `folder`, or else in a fresh one under any `under`. Mistakes are found first."""
+    if folder:
         run_folder.refuse_as_output(folder, single=True)
         refuse_occupied(folder, config, overwrite)
     code = UserCode.pin(config, resources)
     resources.enter_context(persistent_cache(config.run.compilation_cache))
     engine = open_engine(config, resources, resuming=False)
-    if folder is True:
-        folder = run_folder.new_folder(engine.env.name, references.short_name(config.algo), config.run.seed)
+    if under and not folder:
+        folder = run_folder.new_folder(under, engine.env.name, references.short_name(config.algo), config.run.seed)
     if folder:
         resources.enter_context(run_folder.locked(folder))
         # Another process may have written here before the lock was taken.
         run_folder.refuse_existing(folder, overwrite)
-    return Loop(engine, code, folder or None, None, resources)
+    return Loop(engine, code, folder, None, resources)
 
 
 def refuse_occupied(folder: Path, config: Config, overwrite: bool) -> None:
