@@ -211,6 +211,13 @@ def test_what_cannot_be_imitated_is_refused(settings, message):
         train_small(**{"env": Follow, "imitate": abs, **settings})
 
 
+@pytest.mark.parametrize("start", [{"imitate": abs}, {"warm_start": "runs/first"}])
+def test_replay_does_not_centre_a_policy_that_starts_out_good(start):
+    given = {"env": Follow, "algo": "penalty-ppo-replay"} | start
+    assert resolve_config(given).algorithm.centring_weight == 0
+    assert resolve_config(given | {"centring_weight": 0.1}).algorithm.centring_weight == 0.1
+
+
 def test_the_gentle_defaults_yield_to_the_user():
     algorithm = resolve_config({"env": Follow, "imitate": abs, "learning_rate": 0.01}).algorithm
     assert (algorithm.learning_rate, algorithm.shared_trunk) == (0.01, False)

@@ -139,6 +139,9 @@ def resolve_config(given: Table, file: PathLike | None = None) -> Config:
         gentle = _IMITATION_DEFAULTS.get(built_in_behind(algorithm_type), {})
         values = values | {name: value for name, value in gentle.items() if name not in chosen}
     run, env_settings = build(RunSettings, values), build(EnvSettings, values)
+    if run.warm_start or imitates:
+        # Replay's pull keeps a new policy off its bounds, and would only bend one that is already good.
+        values = {"centring_weight": 0.0} | values
     network, algorithm = build(NetworkSettings, values), build(algorithm_type, values)
     network.validate()
     if any(x.quantity.signal == ACTION_CHANGE for x in parse_constraints(env_settings.constraints)):
