@@ -49,6 +49,12 @@ def clone() -> None:
     print("Those are the clone, the last policy, and the delivered one, which is", run.delivery, flush=True)
 
 
+def fits() -> None:
+    for sees in ({}, {"frame_stack": 4}, {"memory": "gru"}):
+        run = upswing.train(REACTOR, steps=1, seed=100, imitate=CASCADE, score_episodes=0, progress=False, **sees)
+        print(sees, run.imitation, flush=True)
+
+
 def synchronous_motor() -> gymnasium.Env:
     return gymnasium.make("gym_electric_motor:Cont-CC-PMSM-v0", max_episode_steps=200, visualization=())
 
@@ -66,7 +72,7 @@ def sweep() -> None:
         print(f"{volts} V: {1 - ours.mean_return / ours.against.mean_return:.1%} of the cost saved", flush=True)
 
 
-CASES = {case.__name__: case for case in (cautious, scratch, too_hot, clone, trips, sweep)}
+CASES = {case.__name__: case for case in (cautious, scratch, too_hot, clone, fits, trips, sweep)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:

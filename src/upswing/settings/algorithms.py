@@ -52,7 +52,7 @@ class AlgorithmSettings:
     gae_lambda: float = setting(0.9, "GAE's λ: 0 trusts the critic, 1 the rewards.", at_least=0, at_most=1)
     scale_rewards: bool = setting(True, "Divide rewards by the running deviation of the discounted return.")
     clip_rewards: bool = setting(False, "Learn from each reward's sign. Reported returns stay raw.")
-    focus: bool = setting(True, "upswing's own: for each update, standardise features and rewards over its rollout.")
+    focus: bool = setting(True, "upswing's own: standardise each update over its rollout, and shorten noisy ones.")
     weigh_features: bool = setting(True, "upswing's own: turn down features that are sparse, or prove to be noise.")
     normalise_advantages: bool = setting(True, "Give advantages zero mean and unit variance.")
     entropy_weight: float = setting(0.0, "The weight of the entropy bonus.", at_least=0)
@@ -106,7 +106,7 @@ class PacedSettings(AlgorithmSettings):
     """The share of its learning rate that the actor takes. It is adapted to keep `kl_limit`, and is not a setting."""
 
     kl_limit: float | None = setting(
-        0.04, "upswing's own: slow the actor while its updates pass this KL; none for never.", above=0
+        0.04, "upswing's own: slow the actor while its updates exceed this KL; none for never.", above=0
     )
 
     @property
