@@ -15,6 +15,7 @@ from small_runs import SMALL_FLAGS, THERMOSTAT, python, train_small
 
 import upswing
 from upswing.cli import main as cli
+from upswing.core import references
 from upswing.core.seeding import Stream, env_seeds, stream_key
 from upswing.storage.config_file import read_config
 
@@ -55,21 +56,28 @@ def make():
     os.chdir(os.path.dirname(__file__))
     return gymnasium.make("Pendulum-v1", max_episode_steps=10)
 
+def still(observation):
+    return [0.0]
+
 make()
 """
 
 
-def test_files_go_where_they_were_asked_for_though_the_env_changes_directory(command, tmp_path):
+def test_files_go_where_they_were_asked_for_though_the_env_changes_directory(command, tmp_path, monkeypatch):
     (simulator := tmp_path / "simulator").mkdir()
     (simulator / "moves.py").write_text(MOVES)
     train = "train", "simulator/moves.py:make", *SMALL_FLAGS, "--steps", 256
+    rivalry = "--env", "simulator/moves.py:make", "--against", "mine", "--episodes", 2
     for words, written in [
         (train, "runs/make-penalty-ppo-0/policy.safetensors"),
         ((*train, "--out", "mine"), "mine/policy.safetensors"),
         (("resume", "mine", "--steps", 512), "mine/summary.json"),
         (("evaluate", "mine", "--episodes", 2, "--record", "steps.csv"), "steps.csv"),
+        (("evaluate", "simulator/moves.py:still", *rivalry, "--record", "both.csv"), "both.csv"),
+        (("check", "simulator/moves.py:make", "--steps", 20), "simulator"),
     ]:
         os.chdir(tmp_path)
+        monkeypatch.setattr(references, "_imported", {})
         assert command(*words)[0] == 0
         assert Path.cwd() == simulator and (tmp_path / written).exists()
     assert upswing.load_run(tmp_path / "mine").steps == 512

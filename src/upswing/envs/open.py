@@ -35,7 +35,7 @@ _MULTI_AGENT_SETTINGS = ("sharing", "central_critic", "self_play", "opponent")
 
 def open_env(env: EnvLike, settings: EnvSettings, render_mode: str | None = None) -> OpenEnv:
     """Open an id, a spec, a `file.py:Name`, a class, a factory or an instance. The caller closes the result."""
-    maker = _find_maker(env, settings)
+    maker = _find_maker(env := references.anchor(env), settings)
     if maker and render_mode:
         maker = maker.with_render_mode(render_mode)
     name = maker.name if maker else references.short_name(env)
@@ -80,7 +80,7 @@ def _find_maker(env: EnvLike, settings: EnvSettings) -> Maker | None:
         return Maker(spec.id, spec, kwargs, limit)
     loaded = references.load(env)
     if isinstance(loaded, type) or (callable(loaded) and not hasattr(loaded, "step")):
-        return Maker(name, references.anchor(env), kwargs, limit)
+        return Maker(name, env, kwargs, limit)
     if kwargs:
         raise SettingError(f"env_kwargs needs an id, a class or a factory, but {name} is already made.")
     return None

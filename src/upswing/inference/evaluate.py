@@ -10,6 +10,7 @@ from typing import Any
 from upswing.analysis.bounds import FIRST_LOOK, most_episodes, needs_second_look
 from upswing.analysis.comparison import Comparison
 from upswing.collect.players import Playable
+from upswing.core import references
 from upswing.core.controllers import Controller
 from upswing.core.programs import persistent_cache
 from upswing.core.seeding import Stream, stream_key
@@ -20,6 +21,7 @@ from upswing.inference.grid import parse_grid
 from upswing.inference.outputs import Outputs
 from upswing.inference.policy_env import (
     PlayerLike,
+    anchored,
     choose_env,
     controller_of,
     load_player,
@@ -72,6 +74,8 @@ def evaluate(
     seed, max_steps = as_setting("seed", seed, "seed"), as_setting("max_steps", max_steps, "eval_max_steps")
     num_envs = None if num_envs is None else as_setting("num_envs", num_envs, "eval_episodes")
     grid, outputs = parse_grid(sweep), Outputs.checked(record, report, plot)
+    policy, against, controller, env = anchored(policy), anchored(against), anchored(controller), references.anchor(env)
+    env_settings |= {"opponent": anchored(env_settings["opponent"])} if "opponent" in env_settings else {}
     with persistent_cache(), contextlib.ExitStack() as resources:
         player, stored = load_player(policy, allow_code, controller)
         players = {_name_of(policy, player, "the policy"): player}

@@ -11,6 +11,7 @@ import numpy as np
 
 from upswing.collect.players import PlayerFactory
 from upswing.collect.runner import EpisodeRunner
+from upswing.core import references
 from upswing.core.clock import Clock
 from upswing.core.errors import EnvError, SettingError
 from upswing.core.evaluation import Episode, Evaluation
@@ -47,6 +48,7 @@ def play(
         raise SettingError("There is no display to open a window on. Record with --video FILE.gif instead.")
     mode = "human" if video is None else "rgb_array"
     played: list[Episode] = []
+    env = references.anchor(env)
     with persistent_cache(), _quiet_pygame():
         player, stored = load_player(policy, allow_code)
         opened = (choice := choose_env(env, stored, env_settings)).open(player, mode)

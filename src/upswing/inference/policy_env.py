@@ -38,6 +38,7 @@ INHERITED_SETTINGS = {
     "constraints",
 }
 """The settings of a run that also hold when its policy is played."""
+_NAMED_PLAYERS = references.RANDOM, references.ZERO, "none"
 PlayerLike = Playable | PathLike | object
 """A policy, its path, any form of a controller, or "random"."""
 
@@ -76,6 +77,13 @@ class EnvChoice:
             require_raw(opened, trained_through=self.trained_through)
             on_failure.pop_all()
         return opened
+
+
+def anchored(given: PlayerLike) -> PlayerLike:
+    """A reference or an existing path made absolute, before any user's code can change the working directory."""
+    if isinstance(given, str | os.PathLike) and given not in _NAMED_PLAYERS and Path(given).exists():
+        return str(Path(given).absolute())
+    return references.anchor(given)
 
 
 def load_player(player: PlayerLike, allow_code: bool, corrected: object = None) -> tuple[Playable, Table]:
