@@ -105,7 +105,7 @@ def draw_curves(folders: dict[str, list[Path]], path: Path) -> None:
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.tick_params(labelsize=7)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(fontsize=7, frameon=False)
+    figure.legend(loc="outside upper center", ncols=3, fontsize=7, frameon=False)
     figure.savefig(path)
 
 
