@@ -57,6 +57,10 @@ class CallStatus:
         """When the latest call began, by `time.monotonic`, or 0."""
         return float(_TIMES.unpack_from(self.memory, _LINE)[0])
 
+    def last_step(self) -> int:
+        """The `step` of the latest call."""
+        return int(_TIMES.unpack_from(self.memory, _LINE)[2])
+
     def close(self) -> None:
         self.memory.close()
         os.close(self.descriptor)

@@ -7,6 +7,7 @@ pool can work at the same time. The work is a method of the shard's pool, or a `
 import contextlib
 import pickle
 import select
+import threading
 import time
 from collections.abc import Callable, Collection
 from multiprocessing.connection import Connection
@@ -17,6 +18,7 @@ from upswing.core.errors import describe_exception
 from upswing.core.spaces import Arrays
 from upswing.core.watchdog import SimulatorCall, stalled
 from upswing.envs.contract import Envs, Fault, Flags, GroupArrays, Pool, Reflex, Seeds, Step
+from upswing.envs.host.pacing import Pacer
 from upswing.envs.host.spare_workers import take_spare
 
 START_SECONDS, _CLOSE_SECONDS, _LOOK_UP_SECONDS = 120.0, 2.0, 0.05
@@ -28,8 +30,10 @@ RUN = "run"
 class WatchedEnvs:
     """A pool as a `Task` sees it. The parent process sees each call, and so can tell a hang from a long task."""
 
-    def __init__(self, pool: Pool, call: SimulatorCall, parent: Connection | None = None) -> None:
-        self._pool, self._call, self._parent, self.num_envs = pool, call, parent, pool.num_envs
+    def __init__(
+        self, pool: Pool, call: SimulatorCall, parent: Connection | None = None, pacer: Pacer | None = None
+    ) -> None:
+        self._pool, self._call, self._parent, self._pacer, self.num_envs = pool, call, parent, pacer, pool.num_envs
         self._taken, self._next_look = 0, time.monotonic() + _LOOK_UP_SECONDS
 
     def run(self, task: Task) -> tuple[Any, int]:
@@ -44,6 +48,8 @@ class WatchedEnvs:
             return self._pool.reset(seeds, active)
 
     def step(self, actions: GroupArrays, active: Flags | None = None, reflex: Reflex | None = None) -> Step:
+        if self._pacer:
+            self._pacer.look(time.monotonic())
         if time.monotonic() > self._next_look:
             self._next_look = time.monotonic() + _LOOK_UP_SECONDS
             # The parent sends nothing during a task, so it has hung up, as it does after Ctrl-C.
@@ -55,6 +61,8 @@ class WatchedEnvs:
                 return None
             if following := reflex(observations, rewards, info):
                 self._call.next_step(now)
+                if self._pacer:
+                    self._pacer.look(now)
             return following
 
         self._call.step += 1
@@ -71,6 +79,8 @@ class LocalShard:
         self.envs, self._make_pool = envs, make_pool
         self._making, self._calling = SimulatorCall(name, max(timeout, START_SECONDS)), SimulatorCall(name, timeout)
         self._pool: Pool | None = None
+        self.beside: list[WorkerShard] = []
+        """The workers that do each task at the same time as this shard."""
 
     def open(self) -> None:
         self._pool = None
@@ -84,7 +94,7 @@ class LocalShard:
                 self._pool = self._make_pool()
             return None
         if self._method == RUN:
-            return WatchedEnvs(self._pool, self._calling).run(*self._arguments)
+            return WatchedEnvs(self._pool, self._calling, pacer=self._pacer()).run(*self._arguments)
         with self._making if self._method == "renew" else self._calling:
             return getattr(self._pool, self._method)(*self._arguments)
 
@@ -96,6 +106,10 @@ class LocalShard:
         if pool:
             with self._making:
                 pool.close()
+
+    def _pacer(self) -> Pacer | None:
+        workers = dict(worker.progress() for worker in self.beside)
+        return Pacer({threading.get_native_id(): lambda: self._calling.step} | workers) if workers else None
 
 
 class WorkerShard:
@@ -147,6 +161,11 @@ class WorkerShard:
     def is_busy(self) -> bool:
         """Whether `answer` would have to wait."""
         return not self._poll.poll(0) and self._milliseconds_left() > 0
+
+    def progress(self) -> tuple[int, Callable[[], int]]:
+        """The worker's process, and a function that gives the latest step that it has begun."""
+        assert self._child
+        return self._child.process.pid, self._child.status.last_step
 
     def begin_closing(self) -> None:
         if self._child:

@@ -16,7 +16,7 @@ from upswing.envs.driving import Driver, drive
 from upswing.envs.groups import AgentGroups, with_parities
 from upswing.envs.host.local_pool import EpisodeStart
 from upswing.envs.host.restarts import AT_THE_START, Restarts
-from upswing.envs.host.shards import RUN, Shard, Task, WorkerShard
+from upswing.envs.host.shards import RUN, LocalShard, Shard, Task, WorkerShard
 from upswing.envs.info import InfoTotals
 
 Recover = Callable[[GroupArrays, int], object]
@@ -37,6 +37,8 @@ class SplitPool:
         self.name, self.groups, self._shards, self._restarts, self._clock = name, groups, shards, restarts, clock
         self.num_envs: int = shards[-1].envs.stop
         self.has_workers = isinstance(shards[-1], WorkerShard)
+        if isinstance(shards[0], LocalShard):
+            shards[0].beside = [shard for shard in shards if isinstance(shard, WorkerShard)]
         processes = len(shards) if self.has_workers else 1
         self.arrangement = Arrangement(parallel=processes > 1, shares_a_process=self.num_envs > processes)
         self.when = AT_THE_START
