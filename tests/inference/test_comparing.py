@@ -96,6 +96,13 @@ def test_the_verdict_warns_of_terminations_and_of_an_env_that_ignores_its_seed()
     assert "info.<b>last" in result.describe()
 
 
+def test_an_env_that_lacks_a_key_of_the_policy_is_refused_with_that_key():
+    layouts = Layout.of(Target.observation_space, "observation", ["grid"]), Layout.of(Target.action_space, "action")
+    policy = upswing.Policy.create(*layouts, Builder(NetworkSettings(hidden_sizes=(4,)), None))
+    with pytest.raises(upswing.UpswingError, match=r"it reads 'grid', which the observation lacks\.$"):
+        upswing.evaluate(policy, "Pendulum-v1", 1)
+
+
 def test_a_rival_reads_its_own_keys_and_the_record_gives_back_every_number(tmp_path):
     layouts = Layout.of(Target.observation_space, "observation", ["grid"]), Layout.of(Target.action_space, "action")
     policy = upswing.Policy.create(*layouts, Builder(NetworkSettings(hidden_sizes=(4,)), None))

@@ -26,6 +26,13 @@ def test_flags_win_over_the_file_over_the_preset_over_the_defaults(tmp_path):
     assert resolved(preset=False)["gamma"] == 0.99
 
 
+def test_the_atari_preset_is_table_5_of_the_ppo_paper():
+    stored = resolved(env="ALE/Pong-v5", algo="ppo")
+    paper = {"rollout_steps": 128, "epochs": 3, "minibatch_size": 32 * 8, "gamma": 0.99, "gae_lambda": 0.95}
+    paper |= {"num_envs": 8, "value_weight": 1.0, "entropy_weight": 0.01}
+    assert {name: stored[name] for name in paper} == paper
+
+
 @pytest.mark.parametrize("steps", ["1e6", "1_000_000", "1000000", "1E6", 1e6, np.int64(10**6)])
 def test_a_million_however_it_is_written(steps):
     assert resolved(steps=steps)["steps"] == 1_000_000

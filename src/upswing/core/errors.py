@@ -15,6 +15,12 @@ class SettingError(UpswingError, ValueError):
     """An unknown name, or a value that is not allowed."""
 
 
+class MissingKeyError(SettingError):
+    """A key that was asked for, and that the observation lacks. Its attribute `key` says which."""
+
+    key: str
+
+
 class EnvError(UpswingError):
     """An env that cannot be made, or that broke its contract."""
 

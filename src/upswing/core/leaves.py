@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from upswing.core.errors import EnvError, SettingError, nearest
+from upswing.core.errors import EnvError, MissingKeyError, nearest
 
 Role = Literal["observation", "action"]
 Place = tuple[str | int, ...]
@@ -113,7 +113,9 @@ def read_leaves(space: object, role: Role, keys: Sequence[str]) -> tuple[Leaf, .
         raise EnvError(f"Two parts of the {role} space have the same dotted name. Rename the key with a dot in it.")
     for key in keys:
         if not any(_covers(key, name) for name in parts):
-            raise SettingError(f"The observation has no key '{key}'. {nearest(key, parts)}")
+            error = MissingKeyError(f"The observation has no key '{key}'. {nearest(key, parts)}")
+            error.key = key
+            raise error
     chosen = (name for name in parts if not keys or any(_covers(key, name) for key in keys))
     return tuple(_leaf(*parts[name], role) for name in chosen)
 

@@ -26,6 +26,7 @@ from upswing.inference.policy_env import (
     controller_of,
     load_player,
     parse_env_settings,
+    with_anchored_opponent,
 )
 from upswing.inference.trial import Players, Trial
 from upswing.settings.constraints import parse_constraints
@@ -75,7 +76,7 @@ def evaluate(
     num_envs = None if num_envs is None else as_setting("num_envs", num_envs, "eval_episodes")
     grid, outputs = parse_grid(sweep), Outputs.checked(record, report, plot)
     policy, against, controller, env = anchored(policy), anchored(against), anchored(controller), references.anchor(env)
-    env_settings |= {"opponent": anchored(env_settings["opponent"])} if "opponent" in env_settings else {}
+    env_settings = with_anchored_opponent(env_settings)
     with persistent_cache(), contextlib.ExitStack() as resources:
         player, stored = load_player(policy, allow_code, controller)
         players = {_name_of(policy, player, "the policy"): player}

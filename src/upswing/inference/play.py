@@ -20,7 +20,7 @@ from upswing.core.seeding import Stream, stream_key
 from upswing.core.types import EnvLike, PathLike
 from upswing.envs.contract import Fault, locating_faults
 from upswing.inference.evaluate import as_setting
-from upswing.inference.policy_env import PlayerLike, choose_env, load_opponent, load_player
+from upswing.inference.policy_env import PlayerLike, choose_env, load_opponent, load_player, with_anchored_opponent
 from upswing.storage.files import destination
 from upswing.storage.video import check_video_path, write_video
 
@@ -48,7 +48,7 @@ def play(
         raise SettingError("There is no display to open a window on. Record with --video FILE.gif instead.")
     mode = "human" if video is None else "rgb_array"
     played: list[Episode] = []
-    env = references.anchor(env)
+    env, env_settings = references.anchor(env), with_anchored_opponent(env_settings)
     with persistent_cache(), _quiet_pygame():
         player, stored = load_player(policy, allow_code)
         opened = (choice := choose_env(env, stored, env_settings)).open(player, mode)

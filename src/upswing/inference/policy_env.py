@@ -5,13 +5,14 @@ import dataclasses
 import inspect
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from upswing.collect.players import Playable
 from upswing.core import references
 from upswing.core.controllers import Controller
 from upswing.core.devices import start_backend
-from upswing.core.errors import EnvError, SettingError, StorageError, nearest
+from upswing.core.errors import EnvError, MissingKeyError, SettingError, StorageError, nearest
 from upswing.core.types import EnvLike, PathLike, Table
 from upswing.envs.adapters.base import OpenEnv
 from upswing.envs.attributes import EnvAttributes
@@ -84,6 +85,10 @@ def anchored(given: PlayerLike) -> PlayerLike:
     if isinstance(given, str | os.PathLike) and given not in _NAMED_PLAYERS and Path(given).exists():
         return str(Path(given).absolute())
     return references.anchor(given)
+
+
+def with_anchored_opponent(env_settings: Table) -> Table:
+    return {name: anchored(value) if name == "opponent" else value for name, value in env_settings.items()}
 
 
 def load_player(player: PlayerLike, allow_code: bool, corrected: object = None) -> tuple[Playable, Table]:
@@ -175,8 +180,8 @@ def open_for_policy(
         central_critic=False,
         sharing=EnvSettings.sharing,
     )
-    opened = open_env(env, settings, render_mode)
-    with contextlib.ExitStack() as on_failure:
+    with _naming_a_missing_key(), contextlib.ExitStack() as on_failure:
+        opened = open_env(env, settings, render_mode)
         on_failure.callback(opened.close)
         if policies[0].correction:
             opened = opened.on_host()
@@ -200,6 +205,16 @@ def load_opponent(env: OpenEnv, allow_code: bool = False) -> Policy | None:
         raise SettingError("opponent must be one policy for both sides, and this has one for each group.")
     _require_fit(opponent, env.groups.by_name[OPPONENT].spec, f"the other side of {env.name}")
     return opponent
+
+
+@contextlib.contextmanager
+def _naming_a_missing_key() -> Iterator[None]:
+    """The key is the policy's and not one that the user typed, so no other is suggested."""
+    try:
+        yield
+    except MissingKeyError as error:
+        problem = f"it reads '{error.key}', which the observation lacks"
+        raise EnvError(f"The policy does not fit the env: {problem}.") from error
 
 
 def _scored_env(stored: Table) -> str | None:

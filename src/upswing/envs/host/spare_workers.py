@@ -1,6 +1,7 @@
 """Workers that start before they are known to be needed, on a core that is idle while this process imports JAX."""
 
 import contextlib
+import gc
 import importlib
 import os
 import re
@@ -60,6 +61,8 @@ def serve(connection: Connection) -> None:
         # The parent meets the same error, and explains it.
         with contextlib.suppress(Exception):
             importlib.import_module(connection.recv())
+    # No object is the user's yet, and the exit is quicker for not searching these.
+    gc.freeze()
     variables, folder = connection.recv()
     os.environ.clear()
     os.environ.update(variables)
