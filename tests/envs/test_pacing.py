@@ -1,13 +1,13 @@
+import contextlib
 import os
-import subprocess
-import sys
-import threading
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from upswing.core import watchdog
 from upswing.envs.host import pacing
-from upswing.envs.host.pacing import Pacer, swap_cores
+from upswing.envs.host.pacing import Pacer, Stepper, move_to, swap_cores
 
 needs_two_cores = pytest.mark.skipif(
     not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2, reason="It needs Linux and two cores."
@@ -16,19 +16,19 @@ needs_two_cores = pytest.mark.skipif(
 
 def race(monkeypatch, core_speeds, env_speeds, steps=3000):
     """Simulate a task in ticks of a millisecond. Gives its ticks and its swaps."""
-    cores, reached, swaps = dict(enumerate(core_speeds, 1)), dict.fromkeys(range(1, len(core_speeds) + 1), 0), []
+    cores, reached, swaps = list(core_speeds), [0] * len(core_speeds), []
 
     def swap(one, other):
-        cores[one], cores[other] = cores[other], cores[one]
+        cores[one.thread], cores[other.thread] = cores[other.thread], cores[one.thread]
         swaps.append((one, other))
 
     monkeypatch.setattr(pacing, "swap_cores", swap)
-    pacer, ticks = Pacer({process: lambda process=process: reached[process] for process in reached}), 0
-    while min(reached.values()) < steps:
+    pacer, ticks = Pacer([Stepper(x, lambda x=x: reached[x], None) for x in range(len(cores))]), 0
+    while min(reached) < steps:
         ticks += 1
-        for process, speed in enumerate(env_speeds, 1):
-            reached[process] = min(steps, reached[process] + cores[process] * speed)
-        pacer.look(ticks / 1000)
+        reached[:] = [min(steps, x + core * env) for x, core, env in zip(reached, cores, env_speeds, strict=True)]
+        if reached[-1] < steps:
+            pacer.look(ticks / 1000)
     return ticks, len(swaps)
 
 
@@ -50,34 +50,33 @@ def test_a_process_with_slower_envs_is_seldom_moved(monkeypatch):
     assert 1 <= swaps <= 8
 
 
-@pytest.fixture
-def sleeper():
-    with subprocess.Popen([sys.executable, "-c", "print(flush=True); input()"], stdin=-1, stdout=-1) as process:
-        process.stdout.readline()
-        yield process
-        process.kill()
+@needs_two_cores
+def test_a_thread_moves_and_is_left_unbound(monkeypatch):
+    allowed, real, seen = os.sched_getaffinity(0), os.sched_setaffinity, []
+    monkeypatch.setattr(os, "sched_setaffinity", lambda *call: (real(*call), seen.append(psutil.Process().cpu_num())))
+    for core in sorted(allowed)[:2]:
+        move_to(core)
+        assert seen[-2] == core
+        assert os.sched_getaffinity(0) == allowed
+    move_to(max(allowed) + 1)
+    assert os.sched_getaffinity(0) == allowed
 
 
 @needs_two_cores
-def test_a_swap_moves_both_and_binds_neither(sleeper, monkeypatch):
-    own, allowed, calls = threading.get_native_id(), os.sched_getaffinity(0), []
-    first, second = sorted(allowed)[:2]
-    real = os.sched_setaffinity
-    monkeypatch.setattr(psutil.Process, "cpu_num", lambda process: first if process.pid == own else second)
-    monkeypatch.setattr(os, "sched_setaffinity", lambda *call: (calls.append(call), real(*call)))
-    swap_cores(own, sleeper.pid)
-    assert calls == [(sleeper.pid, {first}), (sleeper.pid, allowed), (own, {second}), (own, allowed)]
-    assert os.sched_getaffinity(0) == os.sched_getaffinity(sleeper.pid) == allowed
+@pytest.mark.parametrize(("allowed", "expected"), [({3, 5}, [(1, 5), (2, 3)]), ({5, 6}, [])])
+def test_two_swap_only_if_both_may_use_both_cores(monkeypatch, allowed, expected):
+    moves = []
+    monkeypatch.setattr(psutil, "Process", lambda thread: SimpleNamespace(cpu_num=lambda: {1: 3, 2: 5}[thread]))
+    monkeypatch.setattr(os, "sched_getaffinity", {1: {3, 5}, 2: allowed}.get)
+    swap_cores(*(Stepper(x, None, lambda core, x=x: moves.append((x, core))) for x in (1, 2)))
+    assert moves == expected
 
 
-@needs_two_cores
-def test_a_process_that_is_bound_to_a_core_or_has_ended_is_left_alone(sleeper, monkeypatch):
-    own, (first, second), calls = threading.get_native_id(), sorted(os.sched_getaffinity(0))[:2], []
-    os.sched_setaffinity(sleeper.pid, {second})
-    monkeypatch.setattr(psutil.Process, "cpu_num", lambda process: first if process.pid == own else second)
-    monkeypatch.setattr(os, "sched_setaffinity", lambda *call: calls.append(call))
-    swap_cores(own, sleeper.pid)
-    sleeper.kill()
-    sleeper.wait()
-    swap_cores(own, sleeper.pid)
-    assert not calls
+def test_a_worker_takes_each_request_to_move_once(monkeypatch):
+    with contextlib.closing(watchdog.CallStatus()) as status:
+        monkeypatch.setattr(watchdog, "_status", status)
+        call = watchdog.SimulatorCall("x" * 300, 1)
+        status.ask_to_move(0)
+        with call:
+            call.next_step(0.0)
+        assert (call.take_move(), call.take_move(), status.last_step()) == (0, None, 1)

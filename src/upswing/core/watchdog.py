@@ -12,8 +12,9 @@ import tempfile
 import time
 from typing import NamedTuple
 
-# The status is a line of text ("+" and the simulator's name, during a call), then the call's start, limit and step.
-_LINE, _TIMES = 256, struct.Struct("ddq")
+# The status is a line of text ("+" and the simulator's name, during a call), then a core that the parent asks the
+# process to move to (counted from 1), and then the call's start, limit and step.
+_TEXT, _LINE, _CORE, _TIMES = 252, 256, struct.Struct("i"), struct.Struct("ddq")
 _INSIDE, _OUTSIDE = b"+-"
 # This script waits for its input to close, which happens when this process ends. Its output is the status file.
 _REPORTER = """exec 3<&0; (
@@ -49,7 +50,7 @@ class CallStatus:
         if self.memory[0] != _INSIDE:
             return None
         started, patience, step = _TIMES.unpack_from(self.memory, _LINE)
-        name = self.memory[1:_LINE].partition(b"\n")[0].decode(errors="replace")
+        name = self.memory[1:_TEXT].partition(b"\n")[0].decode(errors="replace")
         return Call(name, time.monotonic() - started, patience, step)
 
     @property
@@ -60,6 +61,9 @@ class CallStatus:
     def last_step(self) -> int:
         """The `step` of the latest call."""
         return int(_TIMES.unpack_from(self.memory, _LINE)[2])
+
+    def ask_to_move(self, core: int) -> None:
+        self.memory[_TEXT:_LINE] = _CORE.pack(core + 1)
 
     def close(self) -> None:
         self.memory.close()
@@ -84,7 +88,7 @@ class SimulatorCall:
     """A `with` block that marks a call to a simulator. A parent process allows it `patience` seconds."""
 
     def __init__(self, name: str, patience: float) -> None:
-        self._line, self._patience = b"+" + name.encode()[: _LINE - 2] + b"\n", patience
+        self._line, self._patience = b"+" + name.encode()[: _TEXT - 2] + b"\n", patience
         self.step = 0
         self._memory = (_status or _start_reporter()).memory
 
@@ -97,6 +101,13 @@ class SimulatorCall:
         """Inside the block, mark the start of a further call, which has the whole `patience` again."""
         self.step += 1
         self._memory[_LINE:] = _TIMES.pack(now, self._patience, self.step)
+
+    def take_move(self) -> int | None:
+        """The core that the parent has asked this process to move to since the last call, if any."""
+        if not (core := _CORE.unpack_from(self._memory, _TEXT)[0]):
+            return None
+        self._memory[_TEXT:_LINE] = _CORE.pack(0)
+        return int(core - 1)
 
     def __exit__(self, *error: object) -> None:
         self._memory[0] = _OUTSIDE

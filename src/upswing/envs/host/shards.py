@@ -18,7 +18,7 @@ from upswing.core.errors import describe_exception
 from upswing.core.spaces import Arrays
 from upswing.core.watchdog import SimulatorCall, stalled
 from upswing.envs.contract import Envs, Fault, Flags, GroupArrays, Pool, Reflex, Seeds, Step
-from upswing.envs.host.pacing import Pacer
+from upswing.envs.host.pacing import CAN_MOVE, Pacer, Stepper, move_to
 from upswing.envs.host.spare_workers import take_spare
 
 START_SECONDS, _CLOSE_SECONDS, _LOOK_UP_SECONDS = 120.0, 2.0, 0.05
@@ -37,6 +37,8 @@ class WatchedEnvs:
         self._taken, self._next_look = 0, time.monotonic() + _LOOK_UP_SECONDS
 
     def run(self, task: Task) -> tuple[Any, int]:
+        # A move may have been asked for as the last task ended.
+        self._call.take_move()
         try:
             return task(self), self._taken
         finally:
@@ -48,8 +50,7 @@ class WatchedEnvs:
             return self._pool.reset(seeds, active)
 
     def step(self, actions: GroupArrays, active: Flags | None = None, reflex: Reflex | None = None) -> Step:
-        if self._pacer:
-            self._pacer.look(time.monotonic())
+        self._keep_pace(time.monotonic())
         if time.monotonic() > self._next_look:
             self._next_look = time.monotonic() + _LOOK_UP_SECONDS
             # The parent sends nothing during a task, so it has hung up, as it does after Ctrl-C.
@@ -61,8 +62,7 @@ class WatchedEnvs:
                 return None
             if following := reflex(observations, rewards, info):
                 self._call.next_step(now)
-                if self._pacer:
-                    self._pacer.look(now)
+                self._keep_pace(now)
             return following
 
         self._call.step += 1
@@ -70,6 +70,12 @@ class WatchedEnvs:
             step = self._pool.step(actions, active, watched)
         self._taken += step.taken
         return step
+
+    def _keep_pace(self, now: float) -> None:
+        if self._pacer:
+            self._pacer.look(now)
+        elif self._parent and (core := self._call.take_move()) is not None:
+            move_to(core)
 
 
 class LocalShard:
@@ -108,8 +114,8 @@ class LocalShard:
                 pool.close()
 
     def _pacer(self) -> Pacer | None:
-        workers = dict(worker.progress() for worker in self.beside)
-        return Pacer({threading.get_native_id(): lambda: self._calling.step} | workers) if workers else None
+        own = Stepper(threading.get_native_id(), lambda: self._calling.step, move_to)
+        return Pacer([*(worker.stepper() for worker in self.beside), own]) if self.beside and CAN_MOVE else None
 
 
 class WorkerShard:
@@ -162,10 +168,9 @@ class WorkerShard:
         """Whether `answer` would have to wait."""
         return not self._poll.poll(0) and self._milliseconds_left() > 0
 
-    def progress(self) -> tuple[int, Callable[[], int]]:
-        """The worker's process, and a function that gives the latest step that it has begun."""
+    def stepper(self) -> Stepper:
         assert self._child
-        return self._child.process.pid, self._child.status.last_step
+        return Stepper(self._child.process.pid, self._child.status.last_step, self._child.status.ask_to_move)
 
     def begin_closing(self) -> None:
         if self._child:
