@@ -78,10 +78,11 @@ if __name__ == "__main__":
     root = Path(sys.argv[1])
     groups = [group for group in StudyIndex.read(root).entries if group.seeds]
     runs = {group.variant: [measures(group.run(root, seed), seed) for seed in group.seeds] for group in groups}
-    *rivals, ours = runs
-    head = ["", *(f"`{variant}`" for variant in runs), *(f"`{ours}` − `{rival}`" for rival in rivals)]
+    readings = [variant for variant in runs if variant.startswith("penalty-ppo")]
+    pairs = [(ours, rival) for ours in readings for rival in runs if rival not in readings]
+    head = ["", *(f"`{variant}`" for variant in runs), *(f"`{ours}` − `{rival}`" for ours, rival in pairs)]
     print("| " + " | ".join(head) + " |\n|" + " --- |" * len(head))
-    for name in runs[ours][0]:
-        *others, own = samples = [[np.array([run[name] for run in found])] for found in runs.values()]
-        gaps = [difference(own, other, paired=True)[0] for other in others]
-        print("| " + " | ".join([name, *map(shown, [*map(mean_of_means, samples), *gaps])]) + " |")
+    for name in runs[readings[0]][0]:
+        samples = {variant: [np.array([run[name] for run in found])] for variant, found in runs.items()}
+        gaps = [difference(samples[ours], samples[rival], paired=True)[0] for ours, rival in pairs]
+        print("| " + " | ".join([name, *map(shown, [*map(mean_of_means, samples.values()), *gaps])]) + " |")

@@ -214,7 +214,7 @@ def scaling(rounds: int) -> None:
         "10× steps": entry("upswing", base._replace(steps=10 * base.steps)),
         "10× envs and steps, warm": entry("upswing", base._replace(num_envs=40, steps=10 * base.steps)),
         "10× width, warm": entry("upswing", base._replace(width=640)),
-        "10× seeds": lambda _: time_command(*ten_seeds, cores=1) | {"steps_per_second": math.nan},
+        "10× seeds, warm": lambda _: time_command(*ten_seeds, cores=1) | {"steps_per_second": math.nan},
     }
     columns = ["seconds", "steps_per_second", "megabytes"]
     table(f"From {base.steps:,} steps, one core", take_turns(entries, rounds), columns, ["base, warm"])
