@@ -9,9 +9,7 @@ from upswing.core import watchdog
 from upswing.envs.host import pacing
 from upswing.envs.host.pacing import Pacer, Stepper, move_to, swap_cores
 
-needs_two_cores = pytest.mark.skipif(
-    not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2, reason="It needs Linux and two cores."
-)
+needs_linux = pytest.mark.skipif(not pacing.CAN_MOVE, reason="Only Linux has CPU affinity.")
 
 
 def race(monkeypatch, core_speeds, env_speeds, steps=3000):
@@ -50,7 +48,7 @@ def test_a_process_with_slower_envs_is_seldom_moved(monkeypatch):
     assert 1 <= swaps <= 8
 
 
-@needs_two_cores
+@needs_linux
 def test_a_thread_moves_and_is_left_unbound(monkeypatch):
     allowed, real, seen = os.sched_getaffinity(0), os.sched_setaffinity, []
     monkeypatch.setattr(os, "sched_setaffinity", lambda *call: (real(*call), seen.append(psutil.Process().cpu_num())))
@@ -62,7 +60,7 @@ def test_a_thread_moves_and_is_left_unbound(monkeypatch):
     assert os.sched_getaffinity(0) == allowed
 
 
-@needs_two_cores
+@needs_linux
 @pytest.mark.parametrize(("allowed", "expected"), [({3, 5}, [(1, 5), (2, 3)]), ({5, 6}, [])])
 def test_two_swap_only_if_both_may_use_both_cores(monkeypatch, allowed, expected):
     moves = []

@@ -151,7 +151,7 @@ def test_the_suite_has_two_halves_that_share_no_task_and_sets_nothing_that_learn
 def test_the_built_in_studies_have_their_published_size():
     studies = {file.stem: read_study(file.stem, {}) for file in PUBLISHED.glob("*.toml") if "suite" not in file.stem}
     sizes = {name: (len(study.recipes), len(study.seeds)) for name, study in studies.items()}
-    assert (sizes["surrogates"], sizes["penalty-ppo-paper"]) == ((7 * 11, 3), (3, 20))
+    assert (sizes["surrogates"], sizes["penalty-ppo-paper"]) == ((7 * 11, 3), (4, 20))
     configs = [recipe.config for one in studies.values() for recipe in one.recipes.values()]
     assert {(x.run.deliver, bool(x.constraints)) for x in configs} == {("last", False), ("best", True)}
     assert not set(studies["penalty-ppo-paper"].seeds) & set(studies["penalty-ppo-readings"].seeds)
