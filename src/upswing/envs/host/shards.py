@@ -50,9 +50,9 @@ class WatchedEnvs:
             return self._pool.reset(seeds, active)
 
     def step(self, actions: GroupArrays, active: Flags | None = None, reflex: Reflex | None = None) -> Step:
-        self._keep_pace(time.monotonic())
-        if time.monotonic() > self._next_look:
-            self._next_look = time.monotonic() + _LOOK_UP_SECONDS
+        self._keep_pace(now := time.monotonic())
+        if now > self._next_look:
+            self._next_look = now + _LOOK_UP_SECONDS
             # The parent sends nothing during a task, so it has hung up, as it does after Ctrl-C.
             if self._parent and self._parent.poll():
                 raise EOFError
@@ -114,8 +114,10 @@ class LocalShard:
                 pool.close()
 
     def _pacer(self) -> Pacer | None:
+        if not (self.beside and CAN_MOVE):
+            return None
         own = Stepper(threading.get_native_id(), lambda: self._calling.step, move_to)
-        return Pacer([*(worker.stepper() for worker in self.beside), own]) if self.beside and CAN_MOVE else None
+        return Pacer([*(worker.stepper() for worker in self.beside), own])
 
 
 class WorkerShard:
