@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -66,6 +67,8 @@ Executable = jax.stages.Compiled | Chain
 _folders: list[Path] = []
 """The folder of each `persistent_cache` that is open."""
 _in_memory: dict[Path, Executable] = {}
+_bytes_needed: weakref.WeakKeyDictionary[jax.stages.Compiled, int] = weakref.WeakKeyDictionary()
+"""XLA takes tens of milliseconds to say, and a study's runs share their programs."""
 _generation = jax.make_user_context()
 
 
@@ -200,9 +203,11 @@ def _gpu_options() -> Table:
 
 def _refuse_oversized(compiled: jax.stages.Compiled) -> None:
     """Raise an error if XLA says that a program will not fit in memory. The system would kill it with no message."""
-    sizes = compiled.memory_analysis()
-    assert sizes
-    needed, free = sizes.temp_size_in_bytes + sizes.output_size_in_bytes, available_memory()
+    if compiled not in _bytes_needed:
+        sizes = compiled.memory_analysis()
+        assert sizes
+        _bytes_needed[compiled] = sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+    needed, free = _bytes_needed[compiled], available_memory()
     if needed > free:
         raise SettingError(
             f"A compiled step of this run needs {needed / 1e9:,.1f} GB of memory and {free / 1e9:,.1f} GB is free. "

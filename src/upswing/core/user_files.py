@@ -1,7 +1,6 @@
 """Which of the user's files a run depends on."""
 
 import contextlib
-import functools
 import importlib.util
 import inspect
 import io
@@ -30,7 +29,6 @@ def code_behind(references: list[str], words: Iterable[str] = ()) -> list[Code]:
     More are found once they are loaded, which may extend `sys.path`. `words` may complete a computed module name.
     """
 
-    @functools.cache
     def imports_of(file: Path) -> set[str]:
         imports = read_imports(source_of(file))
         return imports.possible(words) | seen_importing(file) | (modules_held_by(file) if imports.prefixes else set())
@@ -61,7 +59,10 @@ def modules_behind(value: object) -> list[str]:
 
 def with_neighbours(file: Path) -> list[Path]:
     """A file, and those in its folder that it imports."""
-    return _with_imports(file.parent, [file], lambda one: read_imports(source_of(one)).possible())
+    files = [file]
+    for one in files:
+        files += _imported(file.parent, one, read_imports(source_of(one)).possible())[0] - set(files)
+    return files
 
 
 def prefer_neighbours(file: Path) -> None:
@@ -87,10 +88,13 @@ def _follow(references: list[str], imports_of: Callable[[Path], Iterable[str]]) 
     found: dict[Path, set[Path]] = {}
     locations = [reference.rpartition(":")[0] for reference in references]
     for location in locations:
-        root, first = locate(location)
-        for file in _with_imports(root, first, imports_of):
-            found.setdefault(root, set()).add(file)
-            locations += sorted(_imported(root, file, imports_of(file))[1] - set(locations))
+        root, files = locate(location)
+        for file in files:
+            if file not in found.setdefault(root, set()):
+                found[root].add(file)
+                near, far = _imported(root, file, imports_of(file))
+                files += sorted(near)
+                locations += sorted(far - set(locations))
     return [Code(root, tuple(sorted(files))) for root, files in found.items()]
 
 
@@ -109,12 +113,6 @@ def locate(location: str) -> tuple[Path, list[Path]]:
         return Path(), []
     root = Path(place).resolve().parent
     return root, list(_files_of(root, location.split(".")))
-
-
-def _with_imports(root: Path, files: list[Path], imports_of: Callable[[Path], Iterable[str]]) -> list[Path]:
-    for file in files:
-        files += [found for found in _imported(root, file, imports_of(file))[0] if found not in files]
-    return files
 
 
 def _imported(root: Path, file: Path, names: Iterable[str]) -> tuple[set[Path], set[str]]:
