@@ -12,6 +12,8 @@ from upswing.core.small_products import ANY_SIZE_FLAG
 # Set before pygame is imported, here and in every process that a test starts.
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+# OpenBLAS's threads spin when it loads, in each of the many processes that tests start.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # The tests' programs run so briefly that compiling is most of their time, and these flags cut it to a quarter.
 # XLA aborts on a flag that it no longer has, so the later ones are kept to the version that they were tried on.
@@ -34,6 +36,11 @@ FIRST = ("test_docs.py", "studies/", "features/", "spaces/")
 def pytest_sessionstart(session):
     # Where Python is told to write no bytecode, each process that a test starts would compile the package again.
     compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=2)
+
+
+def pytest_sessionfinish():
+    # pytest and JAX each search all that the tests left behind for garbage, several times, on their way out.
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

@@ -152,7 +152,7 @@ def test_a_constant_cost_is_met_by_ending_episodes_sooner():
 
 
 def test_a_correction_replaces_a_controller_that_earns_more_but_breaks_the_bound():
-    run = train(Valve, ["sum(wear) <= 2"], improve=lambda observation: np.float32([0.7]), score_episodes=4, workers=0)
+    run = train(Valve, ["sum(wear) <= 2"], improve=lambda observation: [0.7], score_episodes=4, workers=0)
     assert_near_the_best(run)
     assert "breaks sum(wear) <= 2, at 3.92" in run.evaluation.verdict
 

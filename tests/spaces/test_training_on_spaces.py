@@ -1,3 +1,4 @@
+import gymnasium
 import jax
 import numpy as np
 import pytest
@@ -10,14 +11,26 @@ import upswing
 class Paying(Strict):
     """Pays for a high valve, and for the mode that it last showed."""
 
-    def reset(self, **arguments):
-        self.seen, info = super().reset(**arguments)
-        return self.seen, info
+    def __init__(self):
+        super().__init__()
+        self.observation_space.seed(0)
+        # Seeding and sampling this space at every step would take most of the test's time.
+        self.observations = [self.observation_space.sample() for _ in range(200)]
+
+    def show(self):
+        self.seen = self.observations[self.np_random.integers(len(self.observations))]
+        return self.seen
+
+    def reset(self, *, seed=None, options=None):
+        gymnasium.Env.reset(self, seed=seed)
+        self.count = 0
+        return self.show(), {}
 
     def step(self, action):
+        assert_legal(self.action_space, action)
+        self.count += 1
         reward = action["valve"] / 5000 + (action["mode"] == self.seen["mode"])
-        self.seen, _, *rest = super().step(action)
-        return self.seen, reward, *rest
+        return self.show(), reward, False, self.count == 5, {}
 
 
 @pytest.mark.parametrize(
