@@ -1,4 +1,4 @@
-"""One run of a baseline at its defaults: Stable-Baselines3's PPO with its usual wrappers, or SBX's SAC."""
+"""One run of a baseline with its default settings, under `VecNormalize`: Stable-Baselines3's PPO, or SBX's SAC."""
 
 import importlib.util
 import json
@@ -12,13 +12,12 @@ import stable_baselines3
 import torch
 from gymnasium import spaces, wrappers
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize, sync_envs_normalization
+from stable_baselines3.common.vec_env import VecNormalize
 
 SOURCE = Path(__file__).resolve().parents[2] / "src"
 # PPO's default rollout of 2,048 steps is spread over 8 envs, as upswing's is.
 ENVS, OPTIONS = {"sb3": 8, "sbx": 1}, {"sb3": {"n_steps": 256}, "sbx": {}}
-library, name, frames, steps, episodes, seed = json.loads(sys.argv[1])
+library, name, frames, steps, seed, episode_seeds = json.loads(sys.argv[1])
 
 
 class FlatActions(gymnasium.ActionWrapper):
@@ -52,18 +51,24 @@ def make() -> gymnasium.Env:
     return FlatActions(wrappers.DtypeObservation(wrappers.FlattenObservation(env), np.float32))
 
 
+def play(env: gymnasium.Env, episode_seed: int) -> float:
+    (observation, _), total, ended = env.reset(seed=episode_seed), 0.0, False
+    while not ended:
+        action = model.predict(training.normalize_obs(observation), deterministic=True)[0]
+        observation, reward, terminated, truncated, _ = env.step(action)
+        total, ended = total + float(reward), terminated or truncated
+    return total
+
+
 torch.set_num_threads(1)
-# The scored envs have no Monitor, which would round a small return away.
-training, scored = make_vec_env(make, ENVS[library], seed=1000 * seed), DummyVecEnv([make] * 10)
-scored.seed(1000 * seed + 500)
+training, scored = make_vec_env(make, ENVS[library], seed=1000 * seed), make()
 if library == "sbx" and isinstance(training.action_space, spaces.Discrete):
     print("null")
     sys.exit()
-training = VecNormalize(training)
-scored = VecNormalize(scored, training=False, norm_reward=False)
+# SAC's first temperature suits the outside tasks' own rewards, but not the plants' raw units.
+training = VecNormalize(training, norm_reward=library == "sb3" or name.startswith("upswing."))
 algorithm = stable_baselines3.PPO if library == "sb3" else importlib.import_module("sbx").SAC
 started = time.process_time()
 model = algorithm("MlpPolicy", training, seed=1000 * seed, device="cpu", **OPTIONS[library]).learn(steps)
-sync_envs_normalization(training, scored)
-score = float(evaluate_policy(model, scored, episodes, warn=False)[0])
-print(json.dumps({"score": score, "seconds": time.process_time() - started}))
+score = float(np.mean([play(scored, episode_seed) for episode_seed in episode_seeds]))
+print(json.dumps({"score": score, "seconds": round(time.process_time() - started)}))

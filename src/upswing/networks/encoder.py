@@ -34,7 +34,7 @@ def one_hot(indices: Int[Array, "n k"], choices: tuple[int, ...]) -> Float[Array
 
 
 def density(absolute_deviation: Float[Array, " d"], moments: Moments) -> Float[Array, " d"]:
-    """1 for a dense feature, and about √p for one that leaves its usual value on a share p of the steps.
+    """1 for a dense feature, and about 3√p for one that leaves its usual value on a small share p of the steps.
 
     Standardising makes such a feature 1/√p whenever it is present. This factor gives it an ordinary size again.
     """

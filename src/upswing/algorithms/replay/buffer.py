@@ -38,7 +38,7 @@ class Steps(NamedTuple):
 
 
 class ReplayBuffer(eqx.Module):
-    """Observations, rewards, bonuses and costs are raw, since their scales change."""
+    """Observations, rewards, bonuses and costs are in the env's units, since their scales change."""
 
     steps: Ring
     """Of `Steps`. An item is a row: one step of every lane."""
