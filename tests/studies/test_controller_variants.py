@@ -51,6 +51,13 @@ def test_a_controller_is_scored_on_the_episodes_of_the_trained_variants(tmp_path
     assert "damaged" not in caplog.text
 
 
+def test_a_name_that_sets_nothing_gets_a_warning(tmp_path, caplog, no_workers):
+    variants = {"plain": {}, "random": {}, "zero": {"controller": "zero"}}
+    upswing.study(project(tmp_path, variants, seeds=1), tmp_path / "out", workers=1, progress=False)
+    assert "plain and random have the same settings" in caplog.text
+    assert "random trains a policy" in caplog.text and "zero trains" not in caplog.text
+
+
 def recipes(file, **overrides):
     return {variant: recipe for (_, variant), recipe in read_study(file, overrides).recipes.items()}
 
@@ -83,6 +90,7 @@ def test_an_improved_variant_is_scored_as_the_others_are_and_sends_its_controlle
     [
         ({"controller": "pid.py:push", "gamma": 0.9}, {}, "trains nothing, so it takes no gamma"),
         ({"controller": "pid.py:posh"}, {}, "Did you mean 'push'"),
+        ({"controller": "zeros"}, {}, "it is random, zero, or file.py:Name"),
         ({"improve": "pid.py:posh"}, {}, "Did you mean 'push'"),
         ({}, {"controller": "random"}, "goes under"),
     ],

@@ -68,6 +68,7 @@ def test_each_of_their_names_is_ours_or_has_a_hint_at_a_real_setting():
         ("train Pendulum-v1 --vf-coef 0.5", "half of CleanRL's.*only of ppo"),
         ("train Pendulum-v1 --algo trpo --target-kl 0.01", "mean 'max_kl'"),
         ("train Pendulum-v1 --algo SAC", "closest is penalty-ppo-replay"),
+        ("train Pendulum-v1 --algo zero", "That is a controller"),
         ("train --env-id Pendulum-v1", "mean 'env'"),
         ("train --cuda Pendulum-v1", "mean 'device'"),
         ("train MlpPolicy", "Leave MlpPolicy out"),

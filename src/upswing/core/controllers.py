@@ -16,6 +16,8 @@ from upswing.core import references
 from upswing.core.errors import SettingError, UpswingError, describe_exception
 from upswing.core.spaces import MASK, MASK_KEY, Arrays, Layout, Leaf, ShapeError, action_inputs
 
+BUILT_IN = references.RANDOM, references.ZERO
+"""The controllers that need no code."""
 CONTROLLER_INPUT = "controller_action"
 """The name under which a policy that corrects a controller, and its exports, take the controller's action."""
 _NO_ARGUMENTS = " Its constructor and its reset() get no arguments. Give them defaults, or name an instance."
@@ -40,7 +42,7 @@ class Controller:
 
     @property
     def is_built_in(self) -> bool:
-        return isinstance(self.code, str) and self.code in (references.RANDOM, references.ZERO)
+        return isinstance(self.code, str) and self.code in BUILT_IN
 
     def load(self) -> Any:
         """The code itself, once it is known to have the form of a controller."""

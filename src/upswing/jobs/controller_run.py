@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from upswing.core import references
-from upswing.core.controllers import Controller
+from upswing.core.controllers import BUILT_IN, Controller
 from upswing.core.errors import SettingError
 from upswing.core.types import Table
 from upswing.inference.evaluate import evaluate
@@ -45,6 +45,8 @@ class ControllerConfig(Config):
         given |= {"num_envs": 1} if str(settings.get("num_envs")) == "1" else {}
         controller = Controller(references.anchor(given.pop("controller")))
         if not controller.is_built_in:
+            if isinstance(name := controller.code, str) and not references.is_reference(name):
+                raise SettingError(f"There is no controller '{name}': it is {', '.join(BUILT_IN)}, or file.py:Name.")
             controller.load()
         config = resolve_config(given | {"preset": False})
         if not config.run.score_episodes:

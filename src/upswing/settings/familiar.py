@@ -19,6 +19,7 @@ _ALGORITHMS = {
     "sac td3 ddpg tqc dqn": "The closest is penalty-ppo-replay, which also learns from a replay buffer.",
     "recurrentppo ppo_lstm": "Use ppo with memory = lstm.",
     "maskableppo": "Use ppo. Every algorithm honours the env's action mask.",
+    "random zero": "That is a controller. Give it to evaluate, or as the controller of a study's variant.",
 }
 
 

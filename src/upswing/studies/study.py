@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from upswing.analysis.report import Report, report
+from upswing.core.controllers import BUILT_IN
 from upswing.core.types import PathLike, Table
 from upswing.jobs.runner import Scheduler, open_executor, open_runner
 from upswing.storage import run_folder
@@ -49,7 +50,7 @@ def run_study(wanted: Study, root: Path, workers: int | None, scheduler: Schedul
     """Bring the folder `root` up to date with a study, and report on it."""
     refuse_foreign(root, INDEX, (SUMMARY_TABLE, LATEX_TABLE, run_folder.REPORT))
     _warn_of_uneven_presets(wanted)
-    _warn_of_identical_variants(wanted)
+    _warn_of_misleading_names(wanted)
     with run_folder.locked(root):
         earlier = StudyIndex.read(root).entries if (root / INDEX).exists() else []
         wanted = _continuing(wanted, earlier)
@@ -124,7 +125,7 @@ def _warn_of_uneven_presets(wanted: Study) -> None:
             _log.warning(f"On {env}, only {names} start from a tuned preset. For equal terms, set preset = false.")
 
 
-def _warn_of_identical_variants(wanted: Study) -> None:
+def _warn_of_misleading_names(wanted: Study) -> None:
     identities: dict[str, str] = {}
     for (_, variant), recipe in wanted.recipes.items():
         identities[variant] = identities.get(variant, "") + repr(recipe.identity)
@@ -132,3 +133,5 @@ def _warn_of_identical_variants(wanted: Study) -> None:
     for variant, identity in identities.items():
         if (other := first.setdefault(identity, variant)) != variant:
             _log.warning(f"The variants {other} and {variant} have the same settings. A variant's name sets nothing.")
+    for variant in sorted({variant for (_, variant), recipe in wanted.recipes.items() if recipe.steps} & {*BUILT_IN}):
+        _log.warning(f'The variant {variant} trains a policy. For the controller, give it controller = "{variant}".')
