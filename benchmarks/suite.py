@@ -30,7 +30,7 @@ REFERENCES, RESULTS = ["random", "zero"], HERE / "results" / "suite_baselines.js
 
 def baseline_runs() -> list[dict]:
     """A score is None where the baseline cannot run, as SAC cannot with discrete actions."""
-    return [json.loads(line) for line in RESULTS.read_text().splitlines()] if RESULTS.exists() else []
+    return [json.loads(line) for line in RESULTS.read_text().splitlines()]
 
 
 def train_baseline(study: dict, variant: str, env: str, seed: int) -> None:

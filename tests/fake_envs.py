@@ -143,14 +143,18 @@ class Strict(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.observation_space.seed(int(self.np_random.integers(2**31)))
         self.count = 0
-        return self.observation_space.sample(), {}
+        return self.observe(), {}
 
     def step(self, action):
         assert_legal(self.action_space, action)
         self.count += 1
-        return self.observation_space.sample(), self.np_random.random(), False, self.count == 5, {}
+        return self.observe(), self.np_random.random(), False, self.count == 5, {}
+
+    def observe(self):
+        if self.count == 0:
+            self.observation_space.seed(int(self.np_random.integers(2**31)))
+        return self.observation_space.sample()
 
 
 def assert_legal(space, action):

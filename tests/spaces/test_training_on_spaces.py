@@ -1,4 +1,3 @@
-import gymnasium
 import jax
 import numpy as np
 import pytest
@@ -17,20 +16,14 @@ class Paying(Strict):
         # Seeding and sampling this space at every step would take most of the test's time.
         self.observations = [self.observation_space.sample() for _ in range(200)]
 
-    def show(self):
+    def observe(self):
         self.seen = self.observations[self.np_random.integers(len(self.observations))]
         return self.seen
 
-    def reset(self, *, seed=None, options=None):
-        gymnasium.Env.reset(self, seed=seed)
-        self.count = 0
-        return self.show(), {}
-
     def step(self, action):
-        assert_legal(self.action_space, action)
-        self.count += 1
         reward = action["valve"] / 5000 + (action["mode"] == self.seen["mode"])
-        return self.show(), reward, False, self.count == 5, {}
+        observation, _, *rest = super().step(action)
+        return observation, reward, *rest
 
 
 @pytest.mark.parametrize(

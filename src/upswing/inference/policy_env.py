@@ -10,7 +10,7 @@ from pathlib import Path
 
 from upswing.collect.players import Playable
 from upswing.core import references
-from upswing.core.controllers import Controller
+from upswing.core.controllers import BUILT_IN, Controller
 from upswing.core.devices import start_backend
 from upswing.core.errors import EnvError, MissingKeyError, SettingError, StorageError, nearest
 from upswing.core.types import EnvLike, PathLike, Table
@@ -39,7 +39,7 @@ INHERITED_SETTINGS = {
     "constraints",
 }
 """The settings of a run that also hold when its policy is played."""
-_NAMED_PLAYERS = references.RANDOM, references.ZERO, "none"
+_NAMED_PLAYERS = *BUILT_IN, "none"
 PlayerLike = Playable | PathLike | object
 """A policy, its path, any form of a controller, or "random"."""
 

@@ -133,5 +133,6 @@ def _warn_of_misleading_names(wanted: Study) -> None:
     for variant, identity in identities.items():
         if (other := first.setdefault(identity, variant)) != variant:
             _log.warning(f"The variants {other} and {variant} have the same settings. A variant's name sets nothing.")
-    for variant in sorted({variant for (_, variant), recipe in wanted.recipes.items() if recipe.steps} & {*BUILT_IN}):
+    trained = {variant for (_, variant), recipe in wanted.recipes.items() if recipe.steps}
+    for variant in sorted(trained.intersection(BUILT_IN)):
         _log.warning(f'The variant {variant} trains a policy. For the controller, give it controller = "{variant}".')
