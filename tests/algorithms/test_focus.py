@@ -8,12 +8,13 @@ from probes import BOX, OBSERVATIONS, flatten, make_agent, make_rollout
 
 from upswing.extend import PPO
 from upswing.learning.stages import Context
-from upswing.learning.stages.focus import focus, reward_unit, unfocus
+from upswing.learning.stages.focus import reward_unit
 from upswing.learning.stages.normaliser import keep_mean_output
 from upswing.learning.stages.stakes import shorten_quiet_updates
 from upswing.maths.returns import RewardScaler
 from upswing.networks.critics import CriticDesign
 from upswing.networks.encoder import Encoder
+from upswing.networks.focus import focus, unfocus
 
 ONES, VALID = np.ones(50, np.float32), np.ones((50, 1), bool)
 

@@ -36,7 +36,7 @@ import upswing
 from upswing import extend
 from upswing.algorithms.registry import ALGORITHMS
 from upswing.extend import PPO, Phase, critic_loss, setting
-from upswing.learning.stages.focus import focus
+from upswing.networks.focus import focus
 from upswing.settings.presets import preset_in
 from upswing.training.config import resolve_config
 

@@ -34,10 +34,10 @@ from upswing.algorithms.replay.algorithm import PenaltyPPOReplay, follow_critic,
 from upswing.algorithms.replay.buffer import ReplayBuffer
 from upswing.core.rollout import Rollout
 from upswing.core.spaces import Layout
-from upswing.learning.stages.focus import focus
 from upswing.maths.distributions import Gaussian
 from upswing.maths.returns import RewardScaler
 from upswing.networks.agent import Agent, Inputs
+from upswing.networks.focus import focus
 from upswing.networks.heads import heads_of
 from upswing.networks.history import History
 from upswing.networks.layers import Builder

@@ -6,7 +6,7 @@ from gymnasium import spaces
 import upswing
 from upswing.core.spaces import MASK, Layout
 from upswing.envs.random_actions import zero_actions
-from upswing.envs.tasks.clutter import Alarm, DriftingClutter, NoisyClutter, SparseClutter
+from upswing.envs.tasks.clutter import Alarm, Compressor, DriftingClutter, NoisyClutter, SparseClutter
 
 
 def observations(env, steps=1000):
@@ -28,6 +28,15 @@ def test_clutter_is_added_to_an_unchanged_pendulum(task, present, correlation):
 def test_answering_the_alarm_saves_about_forty_an_episode():
     comparison = upswing.evaluate(lambda seen: [0, seen[2]], Alarm, 100, against="zero")
     assert comparison.mean_return - comparison.against.mean_return == pytest.approx(200 * 0.01 * 19.9, rel=0.2)
+
+
+def test_heeding_the_compressors_notice_leaves_only_the_cost_of_its_noise():
+    def heeding(seen, heeds=True):
+        return np.clip(0.05 * seen["pascals"] / 7e5 + (7e5 - seen["pascals"]) / 1e6 + heeds * seen["blast"], 0, 0.2)
+
+    comparison = upswing.evaluate(heeding, Compressor, 100, against=lambda seen: heeding(seen, False))
+    assert comparison.mean_return == pytest.approx(-100 * (2 / 20) ** 2, rel=0.1)
+    assert comparison.against.mean_return == pytest.approx(-1 - 100 * 0.02 * (110**2 + 60**2 / 12) / 20**2, rel=0.2)
 
 
 def test_zero_takes_the_legal_action_nearest_to_nothing():

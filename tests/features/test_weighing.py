@@ -15,12 +15,12 @@ from upswing.algorithms.replay.algorithm import outcomes_of
 from upswing.core.rollout import Rollout
 from upswing.core.spaces import Layout
 from upswing.extend import PPO, make_batch
-from upswing.learning.stages.focus import focus
 from upswing.learning.stages.normaliser import keep_outputs
 from upswing.learning.stages.relevance import evidence_in
 from upswing.networks.agent import Agent
 from upswing.networks.critics import CriticDesign
 from upswing.networks.encoder import Encoder
+from upswing.networks.focus import focus
 from upswing.networks.layers import Builder
 from upswing.networks.policy import Policy
 from upswing.settings.run import NetworkSettings

@@ -149,7 +149,7 @@ def test_a_default_that_has_changed_since_version_1_is_no_change_by_the_user(the
 
 
 def test_a_version_1_study_of_replay_keeps_the_schedules_that_it_began_with():
-    then = {"gamma": "linear:0.992:0.997", "target_entropy": "exponential:1.0:0.2"}
+    then = {"gamma": "linear:0.992:0.997", "target_entropy": "exponential:1.0:0.2", "focus": False}
     recipe = Recipe(resolve_config({"env": "CartPole-v1", "algo": "penalty-ppo-replay"}), ())
     stored = {name: value for name, value in recipe.identity.items() if name != "deliver"} | then
     continued = recipe.continuing(stored)

@@ -140,7 +140,8 @@ def test_a_log_fills_the_buffer_with_true_transitions():
     example = Rollout(
         {"observation": blank}, (blank,), None, blank[..., 0], flags, flags, {"observation": blank}, flags
     )
-    state = state._replace(algorithm=ReplayState(None, ReplayBuffer.empty(example, 16, state.agent.policy.history)))
+    buffer = ReplayBuffer.empty(example, 16, state.agent.policy.history)
+    state = state._replace(algorithm=ReplayState(None, buffer, None))
     cloner = Cloner(state.agent.policy, Demonstrations(seen, done, log.starts), 1, KEY, Clock())
     state, count = with_replay_filled(state, algorithm, log, cloner)
     saved = SavedBuffer.of(state.algorithm.buffer)

@@ -11,7 +11,7 @@ DIAGNOSTICS = (
 _OTHERS = (
     "step", "episode_return", "episodes", "eval_return", "seconds", "cpu_seconds", "compile_seconds", "env_restarts",
     "td_error", "novelty", "reward_scale", "step_rejected", "gradient_steps", "learning_rate", "eval_episodes",
-    "eval_length", "actor_pace", "update_share",
+    "eval_length", "actor_pace", "update_share", "reward_unit", "buffer_samples",
 )  # fmt: skip
 _PREFIXES = ("info/", "final_info/", "constraint/", "training_constraint/", "multiplier/")
 

@@ -46,7 +46,7 @@ STAGES = (
     Stage("shrink", shrink_values, lambda algorithm: algorithm.scale_rewards and algorithm.reuse.stored > 0),
     Stage("normaliser", update_normaliser),
     Stage("novelty", add_novelty_bonus, lambda algorithm: algorithm.novelty_weight is not None, Novelty.create),
-    Stage("focus", with_focus, lambda algorithm: algorithm.focus),
+    Stage("focus", with_focus, lambda algorithm: algorithm.focuses_on_rollout),
     Stage("constraints", penalise_costs, lambda algorithm: False),
     Stage("stakes", shorten_quiet_updates, init=no_usual_loss),
     Stage("relevance", judge_relevance, init=no_evidence),

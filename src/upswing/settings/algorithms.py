@@ -52,7 +52,7 @@ class AlgorithmSettings:
     gae_lambda: float = setting(0.9, "GAE's λ: 0 trusts the critic, 1 the rewards.", at_least=0, at_most=1)
     scale_rewards: bool = setting(True, "Divide rewards by the running deviation of the discounted return.")
     clip_rewards: bool = setting(False, "Learn from each reward's sign. Reported returns stay raw.")
-    focus: bool = setting(True, "upswing's own: standardise each update over its rollout, and shorten noisy ones.")
+    focus: bool = setting(True, "upswing's own: standardise each update over its samples, and shorten noisy ones.")
     weigh_features: bool = setting(True, "upswing's own: turn down features that are sparse, or prove to be noise.")
     normalise_advantages: bool = setting(True, "Give advantages zero mean and unit variance.")
     entropy_weight: float = setting(0.0, "The weight of the entropy bonus.", at_least=0)
@@ -79,6 +79,11 @@ class AlgorithmSettings:
     @property
     def reuse(self) -> SampleReuse:
         return SampleReuse()
+
+    @property
+    def focuses_on_rollout(self) -> bool:
+        """Whether the stages apply `focus`. An algorithm that learns from other samples applies it to those itself."""
+        return self.focus
 
     def for_run(self, steps: int) -> Self:
         """The settings with any defaults filled in that depend on the run's length."""
@@ -224,7 +229,6 @@ class ReplaySettings(PenaltySettings):
     rollout_steps: int = inherited(PenaltySettings, "rollout_steps", 16)
     gamma: float = inherited(PenaltySettings, "gamma", Schedule("linear:0.99:0.997"))
     gae_lambda: float = inherited(PenaltySettings, "gae_lambda", 0.7)
-    focus: bool = inherited(PenaltySettings, "focus", False)
     learning_rate: float = inherited(PenaltySettings, "learning_rate", Schedule("linear:6e-4:0"))
     critic_learning_rate: float | None = inherited(
         PenaltySettings, "critic_learning_rate", Schedule("linear:2e-3:1e-4")
@@ -261,6 +265,10 @@ class ReplaySettings(PenaltySettings):
     def reuse(self) -> SampleReuse:
         drawn = self.update_ratio * self.num_envs * self.rollout_steps
         return SampleReuse(self.buffer_size, drawn, self.warm_up_steps or 0)
+
+    @property
+    def focuses_on_rollout(self) -> bool:
+        return False
 
     def for_run(self, steps: int) -> Self:
         wanted = self.warm_up_steps

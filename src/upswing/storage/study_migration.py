@@ -15,7 +15,7 @@ KEPT_DEFAULTS = "kept_defaults"
 """In an identity, the settings that still have their defaults of 0.1."""
 # Those that have changed since.
 _DEFAULTS = {"gae_lambda": 0.95}
-_REPLAY_DEFAULTS = {"gamma": "linear:0.992:0.997", "target_entropy": "exponential:1.0:0.2"}
+_REPLAY_DEFAULTS = {"gamma": "linear:0.992:0.997", "target_entropy": "exponential:1.0:0.2", "focus": False}
 
 
 def is_from_0_1(settings: Table) -> bool:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Scalar, ScalarLike
 
-from upswing.algorithms.algorithm import Metrics
+from upswing.algorithms.algorithm import Metrics, join_metrics
 from upswing.algorithms.first_order import FirstOrderState
 from upswing.algorithms.parts.batch import Batch, compute_advantage, make_batch, row_weights, to_rows
 from upswing.algorithms.parts.penalty import Penalised
@@ -15,12 +15,14 @@ from upswing.algorithms.parts.proximal import surrogate_loss
 from upswing.algorithms.parts.terms import critic_loss
 from upswing.algorithms.replay.action_samples import ActionSamples, draw_actions
 from upswing.algorithms.replay.buffer import ReplayBuffer
+from upswing.algorithms.replay.settling import Settling, drop_poor_start, in_unit, keep_output_small
 from upswing.core.rollout import Rollout
 from upswing.core.stored import stored
 from upswing.maths.statistics import Rows, standardise, weighted_mean, weighted_variance
-from upswing.networks.agent import Agent, blend
+from upswing.networks.agent import Agent, blend, scale_values
 from upswing.networks.critics import CriticDesign
 from upswing.networks.encoder import KNEE, side_by_side
+from upswing.networks.focus import focus, unfocus
 from upswing.networks.layers import MLP
 from upswing.settings.algorithms import ReplaySettings
 
@@ -30,10 +32,11 @@ _AVERAGED_UPDATES = 10
 _LARGEST_WEIGHTS = 0.1
 
 
-@stored("descent", "buffer")
+@stored("descent", "buffer", "settling")
 class ReplayState(NamedTuple):
     descent: FirstOrderState
     buffer: ReplayBuffer
+    settling: Settling
 
 
 @dataclass(frozen=True)
@@ -76,25 +79,53 @@ class PenaltyPPOReplay(ReplaySettings, Penalised):
 
     def init(self, agent: Agent, example: Rollout) -> ReplayState:
         buffer = ReplayBuffer.empty(example, self.buffer_size, agent.policy.history)
-        return ReplayState(super().init(agent, example), buffer)
+        return ReplayState(super().init(agent, example), buffer, Settling(jnp.float32(1), jnp.float32(0)))
 
     def update(
         self, agent: Agent, state: PyTree, rollout: Rollout, key: PRNGKeyArray
     ) -> tuple[Agent, ReplayState, Metrics]:
         draw_key, replayed_key, fresh_key, *keys = jax.random.split(key, 5)
-        buffer = state.buffer.add(rollout, self.novelty_weight)
+        buffer = whole = state.buffer.add(rollout, self.novelty_weight)
+        settling = state.settling
+        # A novelty bonus is not scaled with the rewards, so values that include it cannot change their unit.
+        if self.focus and self.scale_rewards and self.novelty_weight is None:
+            buffer = drop_poor_start(whole, settling)
+        else:
+            settling = settling._replace(reward_unit=jnp.float32(1))
+        drawn, unit = self._draw(buffer, rollout, draw_key), settling.reward_unit
+        agent = scale_values(focus(agent, drawn.observation, drawn.valid_rows, self.weigh_features, unit < 1), 1 / unit)
+        replayed = self.prepare(agent, in_unit(drawn, unit), replayed_key)
+        fresh = self.prepare(agent, in_unit(rollout, unit), fresh_key)
+        agent, descent, metrics = self._descend(agent, state.descent, buffer, replayed, fresh, keys)
+        agent = keep_output_small(keep_critic_small(agent), replayed, unit < 1)
+        agent = scale_values(unfocus(follow_critic(agent, state.buffer.seen / len(rollout.reward))), unit)
+        metrics = join_metrics(metrics, {"reward_unit": unit, "buffer_samples": buffer.held * buffer.shape[1]})
+        return agent, ReplayState(descent, buffer, settling.after(rollout, replayed, buffer.held < whole.held)), metrics
+
+    def _draw(self, buffer: ReplayBuffer, rollout: Rollout, key: PRNGKeyArray) -> Rollout:
+        """`update_ratio` samples for each of the rollout's, in its units."""
+        assert rollout.reward_scale is not None
         count = -(-rollout.reward.size * self.update_ratio // _SEQUENCE_LENGTH)
         units = rollout.reward_scale, self.novelty_weight, rollout.usual_reward, rollout.cost_weights
-        drawn = buffer.draw(draw_key, _SEQUENCE_LENGTH, count, self.recency, *units)
-        replayed, fresh = self.prepare(agent, drawn, replayed_key), self.prepare(agent, rollout, fresh_key)
+        return buffer.draw(key, _SEQUENCE_LENGTH, count, self.recency, *units)
+
+    def _descend(
+        self,
+        agent: Agent,
+        state: FirstOrderState,
+        buffer: ReplayBuffer,
+        replayed: Batch,
+        fresh: Batch,
+        keys: list[PRNGKeyArray],
+    ) -> tuple[Agent, FirstOrderState, Metrics]:
+        """As `fit`, but only the critic learns until the buffer has warmed up."""
         warmed_up = buffer.has_seen(self.reuse.warm_up)
         critic_rate = self.learning_rate if self.critic_learning_rate is None else self.critic_learning_rate
         now = self.with_floats({"learning_rate": warmed_up * self.learning_rate, "critic_learning_rate": critic_rate})
-        agent, descent, metrics = now.fit(agent, state.descent, replayed, fresh, keys)
+        agent, descent, metrics = now.fit(agent, state, replayed, fresh, keys)
         # No rule adapts during the warm-up, when it would mistake the still actor for one that is held back too hard.
-        adapted = jax.tree.map(lambda new, old: jnp.where(warmed_up, new, old), descent.adapted, state.descent.adapted)
-        agent = follow_critic(keep_critic_small(agent), state.buffer.seen / len(rollout.reward))
-        return agent, ReplayState(descent._replace(adapted=adapted), buffer), metrics
+        adapted = jax.tree.map(lambda new, old: jnp.where(warmed_up, new, old), descent.adapted, state.adapted)
+        return agent, descent._replace(adapted=adapted), metrics
 
 
 def keep_critic_small(agent: Agent) -> Agent:

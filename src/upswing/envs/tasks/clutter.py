@@ -86,3 +86,47 @@ class Alarm(gymnasium.Env):
         self.alarm = (draw < 0.005) - (draw > 0.995)
         state = self.position, self.speed, self.alarm
         return np.concatenate([state, _sparse_noise(self.np_random, 30)], dtype=np.float32)
+
+
+class Compressor(gymnasium.Env):
+    """An air tank to hold at 700 kPa. On 2% of the steps a machine gives notice that it will draw a blast of air.
+
+    The pressure and that notice lie among 22 readings that say nothing. Ignoring the notice costs about 65 an episode,
+    and the best control about 1. A random policy's cost is over 10,000.
+    """
+
+    observation_space = spaces.Dict(
+        {
+            name: spaces.Box(-np.inf, np.inf, (size,), np.float32)
+            for name, size in {"pascals": 1, "blast": 1, "volts": 6, "vibration": 4, "doors": 10, "kelvin": 2}.items()
+        }
+    )
+    action_space = spaces.Box(0, 0.2, (1,), np.float32)
+    """The compressor's flow, in kg/s like the blast."""
+    set_point = 700e3
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        super().reset(seed=seed)
+        self.time, self.pascals = 0, self.set_point + self.np_random.uniform(-30e3, 30e3)
+        self.warmth = self.np_random.normal(0, 3, 2)
+        return self._observe(), {}
+
+    def step(self, action: np.ndarray) -> tuple[dict[str, np.ndarray], float, bool, bool, dict[str, Any]]:
+        inflow = action.item() - 0.05 * self.pascals / self.set_point - self.blast
+        self.pascals = min(max(self.pascals + 1e6 * inflow + self.np_random.normal(0, 2e3), 100e3), 1e6)
+        self.time += 1
+        return self._observe(), -(((self.pascals - self.set_point) / 20e3) ** 2), False, self.time == 100, {}
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        rng = self.np_random
+        self.blast = rng.uniform(0.08, 0.14) * (rng.random() < 0.02)
+        self.warmth = 0.99 * self.warmth + rng.normal(0, 0.42, 2)
+        readings = {
+            "pascals": [self.pascals],
+            "blast": [self.blast],
+            "volts": rng.normal(400, 3, 6),
+            "vibration": rng.standard_t(1.5, 4),
+            "doors": rng.integers(1, 5, 10) * (rng.random(10) < 0.02),
+            "kelvin": 293 + self.warmth,
+        }
+        return {name: np.asarray(values, np.float32) for name, values in readings.items()}

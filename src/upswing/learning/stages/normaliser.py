@@ -44,7 +44,7 @@ def update_normaliser(
         agent = keep_outputs(context.agent, observed[0])
         return state, context._replace(agent=agent.with_encoders(agent.policy.encoder, *observed[1:]))
     agent = zero_new_inputs(context.agent, observed[0])
-    if context.algorithm.focus:
+    if context.algorithm.focuses_on_rollout:
         agent = keep_mean_output(agent, observed[0], rollout.observation, rollout.valid_rows)
     return None, context._replace(agent=agent.with_encoders(*observed))
 

@@ -26,7 +26,8 @@ def shorten_quiet_updates(usual: Scalar, context: Context, proceed: Proceed) -> 
     """The state is a running mean of `value_loss`, which stands for the variance of the advantages."""
     done = proceed(context)
     # The constraints' stage shortens updates by a rule of its own.
-    if not context.algorithm.focus or context.rollout.costs is not None or "value_loss" not in done.metrics:
+    has_costs = context.rollout.costs is not None
+    if not context.algorithm.focuses_on_rollout or has_costs or "value_loss" not in done.metrics:
         return usual, done
     loss = jnp.float32(done.metrics["value_loss"]).reshape(())
     share = jnp.where(usual > 0, jnp.clip(jnp.sqrt(loss / usual) / _ORDINARY_ERROR, _SHORTEST, 1), 1)
