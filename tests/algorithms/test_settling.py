@@ -15,54 +15,76 @@ import upswing
 from upswing.algorithms.parts.batch import Batch
 from upswing.algorithms.replay.algorithm import PenaltyPPOReplay
 from upswing.algorithms.replay.buffer import ReplayBuffer
-from upswing.algorithms.replay.settling import Settling, drop_poor_start, keep_output_small
+from upswing.algorithms.replay.settling import drop_poor_start, keep_output_small, next_unit
 from upswing.core.rollout import Rollout
 from upswing.networks.history import History
 from upswing.networks.layers import Dense
 
 ROWS = 200
+ROW = np.arange(ROWS)
 drop = jax.jit(drop_poor_start)
 
 
-def rows_kept(rewards, unit=1.0, episodes=100.0, terminated=False):
+def rows_kept(rewards, is_focused=False, episode=10, terminated=False, costs=0):
     """Of a buffer with one lane and rollouts of one step, once it drops no more. `rewards` are oldest first."""
-    reward, no = np.float32(rewards)[:, None], np.zeros((ROWS, 1), bool)
-    rows = Rollout({"x": reward}, (), None, reward, no | np.reshape(terminated, (-1, 1)), no, {"x": reward}, ~no)
-    buffer = ReplayBuffer.empty(jax.tree.map(lambda array: array[:1], rows), 4 * ROWS, History(1, 0)).extended(rows)
+    reward, terminated, costs, row = (np.broadcast_to(x, ROWS)[:, None] for x in (rewards, terminated, costs, ROW))
+    phase = np.float32(row % episode)
+    ends, costs = phase == episode - 1, np.float32(costs)[..., None]
+    rows = Rollout(
+        {"x": phase}, (), None, np.float32(reward), terminated, ends, {"x": phase + 1}, row >= 0, costs=costs
+    )
+    first = jax.tree.map(lambda array: array[:1], rows)
+    buffer = ReplayBuffer.empty(first, 4 * ROWS, History(1, 0)).extended(rows)
+    units = first._replace(reward_scale=np.float32(2), cost_weights=np.float32([0.5]))
     for _ in range(ROWS // 4):
-        buffer = drop(buffer, Settling(np.float32(unit), np.float32(episodes)))
+        buffer = drop(buffer, units, is_focused)
     return int(buffer.held)
 
 
-def start(first, then, length=40):
-    return np.where(np.arange(ROWS) < length, first, then)
+def start(first, then):
+    return np.where(ROW < 40, first, then)
 
 
 @pytest.mark.parametrize(
-    ("rewards", "unit", "kept"),
+    ("rewards", "is_focused", "kept"),
     [
-        (start(-1000, -1), 1, 160),
-        (start(-1000, 1), 1, 160),
-        (start(-4.9, -1), 1, 200),
-        # Over 26% of the oldest tenth must be costly for its mean to pass 2. That is 8 of 16.8, and not 4 of 16.4.
-        (start(-4.9, -1), 0.5, 164),
-        (start(1000, 0), 1, 200),
-        (start(0, 0), 1, 200),
+        (start(-1000, -1), False, 160),
+        (start(-1000, 1), False, 160),
+        (start(-4.9, -1), False, 200),
+        # Over 26% of the oldest tenth must be costly for its mean to pass 2. That is 8 of 16, and not 4 of 16.
+        (start(-4.9, -1), True, 164),
+        (start(1000, 0), False, 200),
+        (start(0, 0), False, 200),
         # One row in ten costs 10, which is a root mean square of 3.2.
-        (start(-15, -10 * (np.arange(ROWS) % 10 == 0)), 1, 200),
+        (start(-15, -10 * (ROW % 10 == 0)), False, 200),
+        # Of 176 rows, the oldest 17 cost 15.6 against 5 × 3.02. Of 172, they cost 11.9.
+        (start(-16, -10 * (ROW % 10 == 0)), False, 172),
     ],
 )
-def test_only_a_start_that_cost_far_more_is_dropped(rewards, unit, kept):
-    assert rows_kept(rewards, unit) == kept
+def test_only_a_start_that_cost_far_more_is_dropped(rewards, is_focused, kept):
+    assert rows_kept(rewards, is_focused) == kept
 
 
-def test_failures_that_end_episodes_are_kept():
-    assert rows_kept(start(-1000, -1), terminated=np.arange(ROWS) < 40) == ROWS
+def test_failures_that_end_episodes_are_no_reason_to_drop_and_recent_ones_are_a_reason_not_to():
+    failed = ROW % 10 == 9
+    assert rows_kept(np.where(failed & (ROW < 40), -1000, -1), terminated=failed) == ROWS
+    assert rows_kept(np.where(failed, -100, start(-10, -0.1)), terminated=failed) == ROWS
 
 
-@pytest.mark.parametrize(("episodes", "kept"), [(0, 200), (2, 200), (4, 100), (100, 52)])
-def test_two_episodes_and_a_quarter_of_the_run_are_kept(episodes, kept):
-    assert rows_kept(-(0.8 ** np.arange(ROWS)), episodes=episodes) == kept
+def test_a_success_that_has_not_recurred_is_kept():
+    """Row 29 comes into the oldest tenth once 12 rows have gone."""
+    assert rows_kept(np.where(ROW == 29, 10, start(-4, -0.04))) == ROWS - 12
+
+
+def test_a_start_is_judged_with_the_constraints_penalties():
+    assert rows_kept(start(-1000, -1), costs=start(0, 999)) == ROWS
+    assert rows_kept(-1, costs=start(999, 0)) == 160
+
+
+@pytest.mark.parametrize(("episode", "kept"), [(200, 200), (100, 200), (25, 96), (10, 52)])
+def test_a_whole_episode_and_a_quarter_of_the_run_are_kept(episode, kept):
+    """The last 50 rows hold the starts of two episodes of 25 steps, and the last 48 do not."""
+    assert rows_kept(-(0.8**ROW), episode=episode) == kept
 
 
 def returns(*values):
@@ -71,13 +93,10 @@ def returns(*values):
 
 @pytest.mark.parametrize(
     ("unit", "dropped", "deviation", "expected"),
-    [(1, False, 0.5, 1), (1, True, 0.5, 0.5), (0.1, False, 2, 0.2), (0.6, False, 2, 1), (0.1, True, 0, 1e-4)],
+    [(1, 0, 0.9, 1), (1, 1, 0.9, 0.9), (0.1, 0, 2, 0.2), (0.1, 0, 0.1, 0.08), (0.6, 0, 2, 1), (1e-4, 1, 0, 1e-4)],
 )
 def test_the_unit_follows_the_returns_from_the_first_drop(unit, dropped, deviation, expected):
-    ended = np.array([[1, 0], [1, 1], [1, 0]], bool)
-    rollout = Rollout({}, (), None, None, ended, ended, {}, np.array([[1, 1], [1, 1], [0, 1]], bool))
-    after = Settling(jnp.float32(unit), jnp.float32(7)).after(rollout, returns(9 - deviation, 9 + deviation), dropped)
-    assert_allclose(after, [expected, 8.5], rtol=1e-6)
+    assert_allclose(next_unit(unit, returns(9 - deviation, 9 + deviation), bool(dropped)), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("size", "is_focused", "kept"), [(0.4, True, 0.25), (0.4, False, 1), (0.05, True, 1)])
@@ -92,7 +111,7 @@ def test_large_output_weights_shrink_every_value_towards_the_mean_return(size, i
 
 @traced
 def update_in_unit(algorithm, agent, rollout, unit):
-    state = algorithm.init(agent, rollout)._replace(settling=Settling(unit, jnp.float32(0)))
+    state = algorithm.init(agent, rollout)._replace(reward_unit=unit)
     agent, _, metrics = algorithm.update(agent, state, rollout, jax.random.key(0))
     return agent, metrics
 

@@ -20,7 +20,6 @@ _FORMER_NAMES = (
 # With these at 0 an encoder subtracts no origin and clips at ±10, as it did in version 1.
 _ZERO_IF_ABSENT = re.compile(
     r"\.(encoder|privileged)\.(origins\.|tail$|outliers\.)|\.rewards\.limit\.open_window$|\.stages\.(relevance|stakes)$"
-    r"|\.settling\.episodes$"
 )
 # Version 1 weighed no feature. That is a relevance of 1, and an absolute deviation as large as the standard one.
 _RELEVANCE, _ABSOLUTE = (".encoder.relevance", ".privileged.relevance"), ".absolute_deviation"
@@ -50,7 +49,7 @@ def _from_version_1(tensors: Tensors, wanted: Tensors) -> Tensors:
             migrated[name] = np.zeros_like(like)
         elif ".average_critic." in name and (critic := own.replace(".average_critic.", ".critic.")) in tensors:
             migrated[name] = tensors[critic]
-        elif name.endswith((*_RELEVANCE, ".adapted.actor_pace", ".settling.reward_unit")):
+        elif name.endswith((*_RELEVANCE, ".adapted.actor_pace", ".reward_unit")):
             migrated[name] = np.ones_like(like)
         elif name.endswith(_ABSOLUTE) and (variance := own.replace(_ABSOLUTE, ".moments.variance")) in tensors:
             migrated[name] = np.sqrt(tensors[variance])

@@ -15,7 +15,7 @@ from upswing.algorithms.parts.proximal import surrogate_loss
 from upswing.algorithms.parts.terms import critic_loss
 from upswing.algorithms.replay.action_samples import ActionSamples, draw_actions
 from upswing.algorithms.replay.buffer import ReplayBuffer
-from upswing.algorithms.replay.settling import Settling, drop_poor_start, in_unit, keep_output_small
+from upswing.algorithms.replay.settling import drop_poor_start, in_unit, keep_output_small, next_unit
 from upswing.core.rollout import Rollout
 from upswing.core.stored import stored
 from upswing.maths.statistics import Rows, standardise, weighted_mean, weighted_variance
@@ -32,11 +32,12 @@ _AVERAGED_UPDATES = 10
 _LARGEST_WEIGHTS = 0.1
 
 
-@stored("descent", "buffer", "settling")
+@stored("descent", "buffer", "reward_unit")
 class ReplayState(NamedTuple):
     descent: FirstOrderState
     buffer: ReplayBuffer
-    settling: Settling
+    reward_unit: Scalar
+    """The next update's reward scale, as a fraction of the running one. While it is under 1, updates are focused."""
 
 
 @dataclass(frozen=True)
@@ -79,20 +80,18 @@ class PenaltyPPOReplay(ReplaySettings, Penalised):
 
     def init(self, agent: Agent, example: Rollout) -> ReplayState:
         buffer = ReplayBuffer.empty(example, self.buffer_size, agent.policy.history)
-        return ReplayState(super().init(agent, example), buffer, Settling(jnp.float32(1), jnp.float32(0)))
+        return ReplayState(super().init(agent, example), buffer, jnp.float32(1))
 
     def update(
         self, agent: Agent, state: PyTree, rollout: Rollout, key: PRNGKeyArray
     ) -> tuple[Agent, ReplayState, Metrics]:
         draw_key, replayed_key, fresh_key, *keys = jax.random.split(key, 5)
-        buffer = whole = state.buffer.add(rollout, self.novelty_weight)
-        settling = state.settling
+        kept, unit = state.buffer, jnp.float32(1)
         # A novelty bonus is not scaled with the rewards, so values that include it cannot change their unit.
         if self.focus and self.scale_rewards and self.novelty_weight is None:
-            buffer = drop_poor_start(whole, settling)
-        else:
-            settling = settling._replace(reward_unit=jnp.float32(1))
-        drawn, unit = self._draw(buffer, rollout, draw_key), settling.reward_unit
+            kept, unit = drop_poor_start(state.buffer, rollout, state.reward_unit < 1), state.reward_unit
+        buffer = kept.add(rollout, self.novelty_weight)
+        drawn = self._draw(buffer, rollout, draw_key)
         agent = scale_values(focus(agent, drawn.observation, drawn.valid_rows, self.weigh_features, unit < 1), 1 / unit)
         replayed = self.prepare(agent, in_unit(drawn, unit), replayed_key)
         fresh = self.prepare(agent, in_unit(rollout, unit), fresh_key)
@@ -100,7 +99,7 @@ class PenaltyPPOReplay(ReplaySettings, Penalised):
         agent = keep_output_small(keep_critic_small(agent), replayed, unit < 1)
         agent = scale_values(unfocus(follow_critic(agent, state.buffer.seen / len(rollout.reward))), unit)
         metrics = join_metrics(metrics, {"reward_unit": unit, "buffer_samples": buffer.held * buffer.shape[1]})
-        return agent, ReplayState(descent, buffer, settling.after(rollout, replayed, buffer.held < whole.held)), metrics
+        return agent, ReplayState(descent, buffer, next_unit(unit, replayed, kept.held < state.buffer.held)), metrics
 
     def _draw(self, buffer: ReplayBuffer, rollout: Rollout, key: PRNGKeyArray) -> Rollout:
         """`update_ratio` samples for each of the rollout's, in its units."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray, PyTree, ScalarLike
+from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray, PyTree, Scalar, ScalarLike
 
 from upswing.algorithms.replay.ring import Ring, with_nothing_pending
 from upswing.core.rollout import Rollout
@@ -86,6 +86,22 @@ class ReplayBuffer(eqx.Module):
         """Whether it has been given that many samples, or as many as it has room for."""
         length, lanes = self.shape
         return self.seen >= min(-(-samples // lanes), length)
+
+    def rows(self, units: Rollout) -> tuple[Rollout, Int[Array, "time 1"]]:
+        """All the rows in the ring's order, with rewards as in `units` but for any bonus, and each row's age.
+
+        They have no views, and those that cannot be drawn are padding.
+        """
+        rows, length = self.steps.written().items.rollout, self.shape[0]
+        age = (self.steps.next - 1 - jnp.arange(length, dtype=jnp.int32)[:, None]) % length
+        reward = rows.reward / units.reward_scale - _penalty(rows, units.cost_weights)
+        return rows._replace(reward=reward, valid=rows.valid & (age < self.held)), age
+
+    def episodes_begun(self, rows: Int[Array, ""]) -> Scalar:
+        """How many began in the newest `rows`, in the mean lane. Each took one frame more than its steps."""
+        length, lanes = self.shape
+        ends = self.steps.take((self.steps.next - 1 - jnp.stack([rows, 0])) % length).places[:, -1, -1]
+        return (ends[1] - ends[0]) % self.frames.capacity / lanes - rows
 
     def draw(
         self,

@@ -6,17 +6,15 @@ update is standardised over the samples that it replays.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Scalar
+from jaxtyping import Array, Bool, Scalar
 
 from upswing.algorithms.parts.batch import Batch
 from upswing.algorithms.replay.buffer import ReplayBuffer
 from upswing.core.rollout import Rollout
-from upswing.core.stored import stored
-from upswing.maths.statistics import mean_weights, weighted_variance
+from upswing.maths.statistics import weighted_variance
 from upswing.networks.agent import Agent
 from upswing.networks.layers import Dense
 
@@ -24,49 +22,36 @@ from upswing.networks.layers import Dense
 _FIRST_RATIO, _LATER_RATIO = 5, 2
 _DROPPED_ROLLOUTS = 4
 _LEAST_KEPT = 1 / 4
-_SAMPLED_ROWS = 256
+# One draw may miss a rare failure, and the critic's values must not be shrunk for that.
+_FASTEST_FALL = 0.8
 _FINEST_UNIT = 1e-4
 _LARGEST_OUTPUT_WEIGHTS = 0.1
 
 
-@stored("reward_unit", "episodes")
-class Settling(NamedTuple):
-    reward_unit: Scalar
-    """The next update's reward scale, as a fraction of the running one. While it is under 1, updates are focused."""
-    episodes: Scalar
-    """How many have ended in each lane, on average."""
-
-    def after(self, rollout: Rollout, replayed: Batch, dropped: Bool[Array, ""]) -> "Settling":
-        """From the first drop on, the unit follows the deviation of the replayed returns, unless that reaches 1."""
-        deviation = self.reward_unit * jnp.sqrt(weighted_variance(replayed.target, replayed.weight))
-        unit = jnp.where(dropped | (self.reward_unit < 1), jnp.clip(deviation, _FINEST_UNIT, 1), 1)
-        ended = jnp.sum(rollout.done & rollout.valid, axis=0, dtype=jnp.float32)
-        return Settling(unit, self.episodes + ended.mean())
-
-
-def drop_poor_start(buffer: ReplayBuffer, settling: Settling) -> ReplayBuffer:
+def drop_poor_start(buffer: ReplayBuffer, rollout: Rollout, is_focused: Bool[Array, ""]) -> ReplayBuffer:
     """The buffer without a few of its oldest rollouts, if its oldest tenth is far costlier than its newer half.
 
-    Only a cost counts, so an early success is never dropped. The newer half must span an episode, or it could be just
-    the quiet part of one.
+    Rewards are judged with `rollout`'s penalties on any constraints' costs.
     """
-    (old, old_weight), (new, new_weight) = _rewards(buffer, 0.9, 1), _rewards(buffer, 0, 0.5)
-    ratio = jnp.where(settling.reward_unit < 1, _LATER_RATIO, _FIRST_RATIO)
-    is_poor = -old_weight @ old > ratio * jnp.sqrt(new_weight @ jnp.square(new))
-    fewer = buffer.held - _DROPPED_ROLLOUTS * len(buffer.steps.pending.places)
-    is_enough = fewer >= buffer.seen * jnp.maximum(_LEAST_KEPT, 2 / jnp.maximum(settling.episodes, 1))
-    return replace(buffer, held=jnp.where(is_poor & is_enough, fewer, buffer.held))
+    rows, age = buffer.rows(rollout)
+    fewer, half = buffer.held - _DROPPED_ROLLOUTS * len(rollout.reward), buffer.held // 2
+    is_old = rows.valid & (age >= jnp.minimum(0.9 * buffer.held, fewer))
+    is_new = rows.valid & (age < half)
+    new_size = jnp.sqrt(jnp.mean(jnp.square(rows.reward), where=is_new))
+    # Failures that end episodes are no reason to drop, since they teach the critic what to avoid.
+    old_cost = -jnp.mean(rows.reward, where=is_old & ~rows.terminated)
+    is_poor = old_cost > jnp.where(is_focused, _LATER_RATIO, _FIRST_RATIO) * new_size
+    old_best, new_best = (jnp.max(rows.reward, where=own, initial=-jnp.inf) for own in (is_old, is_new))
+    holds_lost_success = old_best > new_best + new_size
+    # Without a whole episode, the newer half could be just the quiet part of one.
+    is_enough = (buffer.episodes_begun(half) >= 2) & (fewer >= _LEAST_KEPT * buffer.seen)
+    return replace(buffer, held=jnp.where(is_poor & is_enough & ~holds_lost_success, fewer, buffer.held))
 
 
-def _rewards(buffer: ReplayBuffer, newest: float, oldest: float) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
-    """Rewards from evenly between those fractions of the way back, and their weights in a mean.
-
-    A termination has no weight, since a critic that forgot a failure would let the policy repeat it.
-    """
-    age = buffer.held * jnp.linspace(newest, oldest, _SAMPLED_ROWS, endpoint=False, dtype=jnp.float32)
-    rows = buffer.steps.take((buffer.steps.next - 1 - age.astype(jnp.int32)) % buffer.shape[0]).rollout
-    counts = rows.valid & ~rows.terminated
-    return jnp.where(counts, rows.reward, 0).ravel(), mean_weights(counts.ravel())
+def next_unit(unit: Scalar, replayed: Batch, dropped: Bool[Array, ""]) -> Scalar:
+    """From the first drop on, the deviation of the replayed returns in the running scale, unless that reaches 1."""
+    wanted = unit * jnp.maximum(jnp.sqrt(weighted_variance(replayed.target, replayed.weight)), _FASTEST_FALL)
+    return jnp.where(dropped | (unit < 1), jnp.clip(wanted, _FINEST_UNIT, 1), 1)
 
 
 def in_unit(rollout: Rollout, unit: Scalar) -> Rollout:
