@@ -12,10 +12,10 @@ from probes import BOX, DISCRETE, Match, flatten, make_agent, make_rollout, trac
 from small_runs import stop_at
 
 import upswing
-from upswing.algorithms.parts.batch import Batch
+from upswing.algorithms.parts.batch import Batch, make_batch
 from upswing.algorithms.replay.algorithm import PenaltyPPOReplay
 from upswing.algorithms.replay.buffer import ReplayBuffer
-from upswing.algorithms.replay.settling import drop_poor_start, keep_output_small, next_unit
+from upswing.algorithms.replay.settling import drop_poor_start, fit_value_level, keep_output_small, next_unit
 from upswing.core.rollout import Rollout
 from upswing.networks.history import History
 from upswing.networks.layers import Dense
@@ -99,7 +99,7 @@ def test_the_unit_follows_the_returns_from_the_first_drop(unit, dropped, deviati
     assert_allclose(next_unit(unit, returns(9 - deviation, 9 + deviation), bool(dropped)), expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("size", "is_focused", "kept"), [(0.4, True, 0.25), (0.4, False, 1), (0.05, True, 1)])
+@pytest.mark.parametrize(("size", "is_focused", "kept"), [(1.6, True, 0.25), (1.6, False, 1), (0.3, True, 1)])
 def test_large_output_weights_shrink_every_value_towards_the_mean_return(size, is_focused, kept):
     agent = make_agent(DISCRETE, PenaltyPPOReplay(critic_sizes=(3,)).critic_design)
     output = agent.critic.output
@@ -107,6 +107,22 @@ def test_large_output_weights_shrink_every_value_towards_the_mean_return(size, i
     shrunk = keep_output_small(dataclasses.replace(agent, critic=critic), returns(-8, -6), is_focused).critic
     before, after = (own.action_values(own.hidden(np.float32([[-1], [2]]))) for own in (critic, shrunk))
     assert_allclose(after, -7 + kept * (before + 7), rtol=1e-5, atol=1e-6)
+
+
+@traced
+def values_before_and_after(algorithm, agent, rollout, is_focused):
+    batch = make_batch(algorithm, agent, rollout, jax.random.key(0))
+    return [own.prediction(batch.inputs, batch.action) for own in (agent, fit_value_level(agent, batch, is_focused))]
+
+
+def test_a_focused_update_starts_from_values_with_the_returns_mean():
+    algorithm = PenaltyPPOReplay(critic_sizes=(3,))
+    agent = make_agent(DISCRETE, algorithm.critic_design)
+    rollout = make_rollout(agent)
+    rollout = rollout._replace(reward=rollout.reward - 50)
+    before, after = values_before_and_after(algorithm, agent, rollout, True)
+    assert_allclose(after, before - before.mean() + rollout.reward.mean(), rtol=1e-5)
+    assert_allclose(*values_before_and_after(algorithm, agent, rollout, False))
 
 
 @traced
@@ -125,9 +141,14 @@ def test_a_focused_update_has_other_units_and_gives_the_same_networks_back():
     agent = agent.with_encoders(jax.jit(type(agent.policy.encoder).observe)(agent.policy.encoder, wide, rollout.valid))
     critic = jax.tree.map(lambda array: array / 100, agent.critic)
     agent = dataclasses.replace(agent, critic=critic, average_critic=critic)
-    (_, plain), (after, focused) = (update_in_unit(algorithm, agent, rollout, np.float32(unit)) for unit in (1, 0.25))
-    assert_allclose(focused["value_loss"], 16 * plain["value_loss"], rtol=1e-4)
-    assert_allclose(flatten(after), flatten(agent), atol=1e-6)
+    (one, coarse), (other, fine) = (update_in_unit(algorithm, agent, rollout, np.float32(x)) for x in (0.5, 0.125))
+    assert_allclose(fine["value_loss"], 16 * coarse["value_loss"], rtol=1e-4)
+    assert_allclose(flatten(one), flatten(other), atol=1e-6)
+    # Only the values' level has been fitted.
+    before, after = ((own.policy, own.critic.body, own.critic.output.weight) for own in (agent, other))
+    assert_allclose(
+        *(np.concatenate([np.ravel(x) for x in jax.tree.leaves(own)]) for own in (before, after)), atol=1e-6
+    )
 
 
 class Steep(Match):

@@ -6,12 +6,12 @@ from upswing.core.types import Table
 
 DIAGNOSTICS = (
     "episode_length", "kl", "clip_fraction", "entropy", "explained_variance", "policy_loss", "value_loss",
-    "penalty_weight", "kl_weight", "step_fraction",
+    "penalty_weight", "kl_weight", "step_fraction", "buffer_samples",
 )  # fmt: skip
 _OTHERS = (
     "step", "episode_return", "episodes", "eval_return", "seconds", "cpu_seconds", "compile_seconds", "env_restarts",
     "td_error", "novelty", "reward_scale", "step_rejected", "gradient_steps", "learning_rate", "eval_episodes",
-    "eval_length", "actor_pace", "update_share", "reward_unit", "buffer_samples",
+    "eval_length", "actor_pace", "update_share", "reward_unit",
 )  # fmt: skip
 _PREFIXES = ("info/", "final_info/", "constraint/", "training_constraint/", "multiplier/")
 

@@ -52,7 +52,7 @@ class AlgorithmSettings:
     gae_lambda: float = setting(0.9, "GAE's λ: 0 trusts the critic, 1 the rewards.", at_least=0, at_most=1)
     scale_rewards: bool = setting(True, "Divide rewards by the running deviation of the discounted return.")
     clip_rewards: bool = setting(False, "Learn from each reward's sign. Reported returns stay raw.")
-    focus: bool = setting(True, "upswing's own: standardise each update over its samples, and shorten noisy ones.")
+    focus: bool = setting(True, "upswing's own: standardise each update over the samples that it learns from.")
     weigh_features: bool = setting(True, "upswing's own: turn down features that are sparse, or prove to be noise.")
     normalise_advantages: bool = setting(True, "Give advantages zero mean and unit variance.")
     entropy_weight: float = setting(0.0, "The weight of the entropy bonus.", at_least=0)

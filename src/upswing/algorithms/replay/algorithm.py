@@ -15,7 +15,7 @@ from upswing.algorithms.parts.proximal import surrogate_loss
 from upswing.algorithms.parts.terms import critic_loss
 from upswing.algorithms.replay.action_samples import ActionSamples, draw_actions
 from upswing.algorithms.replay.buffer import ReplayBuffer
-from upswing.algorithms.replay.settling import drop_poor_start, in_unit, keep_output_small, next_unit
+from upswing.algorithms.replay.settling import drop_poor_start, fit_value_level, in_unit, keep_output_small, next_unit
 from upswing.core.rollout import Rollout
 from upswing.core.stored import stored
 from upswing.maths.statistics import Rows, standardise, weighted_mean, weighted_variance
@@ -95,6 +95,7 @@ class PenaltyPPOReplay(ReplaySettings, Penalised):
         agent = scale_values(focus(agent, drawn.observation, drawn.valid_rows, self.weigh_features, unit < 1), 1 / unit)
         replayed = self.prepare(agent, in_unit(drawn, unit), replayed_key)
         fresh = self.prepare(agent, in_unit(rollout, unit), fresh_key)
+        agent = fit_value_level(agent, replayed, unit < 1)
         agent, descent, metrics = self._descend(agent, state.descent, buffer, replayed, fresh, keys)
         agent = keep_output_small(keep_critic_small(agent), replayed, unit < 1)
         agent = scale_values(unfocus(follow_critic(agent, state.buffer.seen / len(rollout.reward))), unit)

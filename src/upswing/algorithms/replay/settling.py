@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Scalar
+from jaxtyping import Array, Bool, Scalar, ScalarLike
 
 from upswing.algorithms.parts.batch import Batch
 from upswing.algorithms.replay.buffer import ReplayBuffer
@@ -25,7 +25,8 @@ _LEAST_KEPT = 1 / 4
 # One draw may miss a rare failure, and the critic's values must not be shrunk for that.
 _FASTEST_FALL = 0.8
 _FINEST_UNIT = 1e-4
-_LARGEST_OUTPUT_WEIGHTS = 0.1
+# With a quarter of this, the critic can be too slow to fit values that it could explain.
+_LARGEST_OUTPUT_WEIGHTS = 0.4
 
 
 def drop_poor_start(buffer: ReplayBuffer, rollout: Rollout, is_focused: Bool[Array, ""]) -> ReplayBuffer:
@@ -62,14 +63,30 @@ def in_unit(rollout: Rollout, unit: Scalar) -> Rollout:
     return rollout._replace(reward=reward, reward_scale=rollout.reward_scale * unit, cost_weights=costs)
 
 
+def fit_value_level(agent: Agent, replayed: Batch, is_focused: Bool[Array, ""]) -> Agent:
+    """Shift the critic's values so that its mean error is 0.
+
+    In a small unit their level can be thousands from where it is going. Adam would spend the whole network on that.
+    """
+
+    def mean_error() -> Scalar:
+        return replayed.mean(replayed.target - agent.prediction(replayed.inputs, replayed.action))
+
+    return _with_values(agent, 1, jax.lax.cond(is_focused, mean_error, lambda: jnp.float32(0)))
+
+
 def keep_output_small(agent: Agent, replayed: Batch, is_focused: Bool[Array, ""]) -> Agent:
     """Shrink the critic's values towards the mean return, if its output weights are too large for the present unit.
 
     Weights that were fitted to the start's costs magnify the noise of each step, and Adam is slow to undo them.
     """
-    output = agent.critic.output
-    largest = _LARGEST_OUTPUT_WEIGHTS * jax.lax.rsqrt(jnp.mean(jnp.square(output.weight)) + 1e-20)
+    largest = _LARGEST_OUTPUT_WEIGHTS * jax.lax.rsqrt(jnp.mean(jnp.square(agent.critic.output.weight)) + 1e-20)
     kept = jnp.where(is_focused, jnp.minimum(largest, 1), 1)
-    # Every kind of critic has the level of its values in its first output.
-    bias = (kept * output.bias).at[0].add((1 - kept) * replayed.mean(replayed.target))
-    return replace(agent, critic=replace(agent.critic, output=Dense(kept * output.weight, bias)))
+    return _with_values(agent, kept, (1 - kept) * replayed.mean(replayed.target))
+
+
+def _with_values(agent: Agent, factor: ScalarLike, shift: Scalar) -> Agent:
+    """The agent whose latest critic gives `factor`·Q + `shift`. Any critic has Q's level in its first output."""
+    output = agent.critic.output
+    output = Dense(factor * output.weight, jnp.multiply(factor, output.bias).at[0].add(shift))
+    return replace(agent, critic=replace(agent.critic, output=output))
