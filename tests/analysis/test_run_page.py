@@ -50,6 +50,13 @@ def test_info_fields_and_own_metrics_are_plotted(groups, tmp_path):
     assert page["The env's info"][1] == ["<b>", "won"]
 
 
+@pytest.mark.parametrize(("first", "is_drawn"), [(-1000, True), (-10, False)])
+def test_a_curve_that_its_start_flattens_is_drawn_again_in_its_later_range(first, is_drawn, tmp_path):
+    write_run(tmp_path, 1.0)
+    write_metrics(tmp_path, {"episode_return": [first, first / 2, -3, -1]})
+    assert ("return, in its later range" in sections(tmp_path)["Diagnostics"][1]) == is_drawn
+
+
 def test_the_score_comes_with_its_interval(tmp_path):
     write_run(tmp_path, 2.0, {"returns": [1, 2, 3]})
     # 2 ± 4.303/√3

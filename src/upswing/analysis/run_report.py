@@ -59,7 +59,7 @@ def write_run_report(folder: Path, out: Path) -> list[str]:
         constraint_charts=list(_constraint_charts(metrics, constraints)),
         info=[_info_chart(metrics, name) for name in after(metrics, "info", "final_info")],
         own=_charts(metrics, own_metrics(metrics, settings)),
-        diagnostics=_charts(metrics, names or DIAGNOSTICS),
+        diagnostics=[*_late_returns(curve), *_charts(metrics, names or DIAGNOSTICS)],
     )
     write_atomically(out / run_folder.CURVE, curve.png())
     write_atomically(out / run_folder.REPORT, page)
@@ -74,6 +74,16 @@ def learning_chart(metrics: Columns, title: str) -> Chart:
     # The range leaves out outliers, so that one absurd reward does not flatten the rest of the curve.
     usual = np.concatenate([without_spikes(line.values[np.isfinite(line.values)]) for line in lines])
     return Chart(title, metrics["step"], lines, shown=usual, size=(640, 340))
+
+
+def _late_returns(curve: Chart) -> list[Chart]:
+    """The learning curve in the range of its later half, if a costly start has flattened that half."""
+    assert curve.shown is not None
+    late = np.concatenate([line.values[len(line.values) // 2 :] for line in curve.lines])
+    late = late[np.isfinite(late)]
+    if not (late.size and 0 < np.ptp(late) < np.ptp(curve.shown) / 20):
+        return []
+    return [Chart("return, in its later range", curve.steps, [x._replace(label="") for x in curve.lines], shown=late)]
 
 
 def _charts(metrics: Columns, names: Sequence[str]) -> list[Chart]:
