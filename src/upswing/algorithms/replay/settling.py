@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Scalar, ScalarLike
+from jaxtyping import Array, Bool, Scalar
 
 from upswing.algorithms.parts.batch import Batch
 from upswing.algorithms.replay.buffer import ReplayBuffer
@@ -85,7 +85,7 @@ def keep_output_small(agent: Agent, replayed: Batch, is_focused: Bool[Array, ""]
     return _with_values(agent, kept, (1 - kept) * replayed.mean(replayed.target))
 
 
-def _with_values(agent: Agent, factor: ScalarLike, shift: Scalar) -> Agent:
+def _with_values(agent: Agent, factor: Scalar | float, shift: Scalar) -> Agent:
     """The agent whose latest critic gives `factor`·Q + `shift`. Any critic has Q's level in its first output."""
     output = agent.critic.output
     output = Dense(factor * output.weight, jnp.multiply(factor, output.bias).at[0].add(shift))
