@@ -146,9 +146,7 @@ def test_a_focused_update_has_other_units_and_gives_the_same_networks_back():
     assert_allclose(flatten(one), flatten(other), atol=1e-6)
     # Only the values' level has been fitted.
     before, after = ((own.policy, own.critic.body, own.critic.output.weight) for own in (agent, other))
-    assert_allclose(
-        *(np.concatenate([np.ravel(x) for x in jax.tree.leaves(own)]) for own in (before, after)), atol=1e-6
-    )
+    assert_allclose(flatten(before), flatten(after), atol=1e-6)
 
 
 class Steep(Match):

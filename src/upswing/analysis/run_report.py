@@ -79,11 +79,15 @@ def learning_chart(metrics: Columns, title: str) -> Chart:
 def _late_returns(curve: Chart) -> list[Chart]:
     """The learning curve in the range of its later half, if a costly start has flattened that half."""
     assert curve.shown is not None
-    late = np.concatenate([line.values[len(line.values) // 2 :] for line in curve.lines])
+    late = _later_half(curve.lines)
     late = late[np.isfinite(late)]
     if not (late.size and 0 < np.ptp(late) < np.ptp(curve.shown) / 20):
         return []
     return [Chart("return, in its later range", curve.steps, [x._replace(label="") for x in curve.lines], shown=late)]
+
+
+def _later_half(lines: Sequence[Line]) -> np.ndarray:
+    return np.concatenate([line.values[len(line.values) // 2 :] for line in lines])
 
 
 def _charts(metrics: Columns, names: Sequence[str]) -> list[Chart]:
@@ -110,7 +114,7 @@ def _constraint_charts(metrics: Columns, results: Sequence[ConstraintResult]) ->
         lines = [Line(scale * training, "training"), Line(scale * evaluation, "evaluation (deterministic)", ORANGE)]
         bounds = [scale * result.bound for result in own]
         # A new policy may be so far over that the bound could not be told from 0, so the later half sets the range.
-        late = np.concatenate([line.values[len(line.values) // 2 :] for line in lines])
+        late = _later_half(lines)
         every = np.concatenate([line.values for line in lines])
         near = [every[np.abs(every - bound) <= 3 * abs(bound)] for bound in bounds]
         shown = np.concatenate([late, *near]) if any(bounds) else None
