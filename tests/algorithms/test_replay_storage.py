@@ -12,7 +12,7 @@ from small_runs import same_arrays
 import upswing
 from upswing.algorithms.replay.buffer import ReplayBuffer
 from upswing.algorithms.replay.ring import Ring, with_nothing_pending, without_items, write_over
-from upswing.core.rollout import Rollout
+from upswing.core.rollout import CostPrices, Rollout
 from upswing.core.spaces import MEMORY
 from upswing.learning.learner import Learner
 from upswing.networks.history import History
@@ -101,17 +101,18 @@ def test_each_seed_keeps_its_own_items_when_an_update_appends_twice_or_is_undone
     assert rings.items.tolist() == [[21, 22, 12, 20], [50, 51, 52, 0]]
 
 
-def test_a_replayed_cost_has_the_present_weight():
+def test_a_replayed_cost_has_the_present_price():
     rollout = part(experience(0, 0, rollouts=1), 0)
     costs, raw = np.ones((STEPS, LANES, 2), np.float32), rollout.reward
-    rollout = rollout._replace(reward=raw - 3, costs=costs, cost_weights=np.float32([1, 2]))
+    first, later = CostPrices(*np.float32([[1, 2], [0, 0.5]])), CostPrices(*np.float32([[0.25, 0], [3, 9]]))
+    rollout = rollout._replace(reward=raw - 2, costs=costs, cost_prices=first)
 
     @jax.jit
     def rewards(rollout):
         buffer = ReplayBuffer.empty(rollout, 8, HISTORY).add(rollout)
-        return buffer.draw(jax.random.key(0), STEPS, 20, 0.0, 2.0, cost_weights=np.float32([0.25, 0])).reward
+        return buffer.draw(jax.random.key(0), STEPS, 20, 0.0, 2.0, cost_prices=later).reward
 
-    assert_allclose(np.unique(rewards(rollout)), raw.ravel() / 2 - 0.25)
+    assert_allclose(np.unique(rewards(rollout)), raw.ravel() / 2 + 0.5)
 
 
 def test_a_run_that_fails_after_an_update_saves_the_buffer_from_before_it(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from upswing.algorithms.parts.batch import Batch, make_batch
 from upswing.algorithms.replay.algorithm import PenaltyPPOReplay
 from upswing.algorithms.replay.buffer import ReplayBuffer
 from upswing.algorithms.replay.settling import drop_poor_start, fit_value_level, keep_output_small, next_unit
-from upswing.core.rollout import Rollout
+from upswing.core.rollout import CostPrices, Rollout
 from upswing.networks.history import History
 from upswing.networks.layers import Dense
 
@@ -35,7 +35,7 @@ def rows_kept(rewards, is_focused=False, episode=10, terminated=False, costs=0):
     )
     first = jax.tree.map(lambda array: array[:1], rows)
     buffer = ReplayBuffer.empty(first, 4 * ROWS, History(1, 0)).extended(rows)
-    units = first._replace(reward_scale=np.float32(2), cost_weights=np.float32([0.5]))
+    units = first._replace(reward_scale=np.float32(2), cost_prices=CostPrices(*np.float32([[0.5], [0]])))
     for _ in range(ROWS // 4):
         buffer = drop(buffer, units, is_focused)
     return int(buffer.held)

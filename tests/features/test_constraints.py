@@ -3,6 +3,7 @@
 import json
 
 import gymnasium
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -116,11 +117,11 @@ def test_a_slack_bound_costs_nothing_and_an_impossible_one_exits_with_3(tmp_path
     slack = train(JaxValve, ["mean(wear) <= 2"])
     assert slack.score > 0.97 * LENGTH and slack.constraints[0].price == 0
     flags = [f"--{name}={value}" for name, value in (SETTINGS | {"hidden_sizes": 8}).items() if name != "progress"]
-    assert (
-        cli.run(["train", f"{__file__}:JaxValve", "--constraint", "mean(wear) <= -1", f"--out={tmp_path}", *flags]) == 3
-    )
+    impossible = "mean(wear) <= -0.25"
+    assert cli.run(["train", f"{__file__}:JaxValve", "--constraint", impossible, f"--out={tmp_path}", *flags]) == 3
     printed = capsys.readouterr()
-    assert "mean(wear) <= -1 is broken" in printed.out and "(<= −1, multiplier " in printed.err
+    assert f"{impossible} is broken" in printed.out and "(<= −0.25, multiplier " in printed.err
+    # Any policy within 2% of the least excess counts as nearest, which allows an opening of about 0.07.
     assert abs(upswing.load_policy(tmp_path).act([0.5])[0]) < 0.1
 
 
@@ -149,6 +150,19 @@ def test_a_constant_cost_is_met_by_ending_episodes_sooner():
     # At a multiplier of 1 a step is worth nothing. Lengths are whole numbers, so it circles that value for ever.
     late = np.array_split(run.metrics["multiplier/sum(time)"], 2)[1]
     assert 0.5 < np.exp(np.log(late).mean()) < 2
+
+
+@pytest.mark.parametrize("limit", ["mean(heat) <= 0.1", "mean(heat) >= 3"])
+def test_ending_episodes_sooner_is_no_way_to_meet_a_mean(limit):
+    """As above, but the heat is 1 or 2 by chance, so quitting only loses reward."""
+
+    class Quitting(JaxValve):
+        def step(self, key, time, action):
+            info = {"heat": 1.0 + jax.random.bernoulli(key)}
+            return time + 1, jnp.ones(1) * (time + 1) / LENGTH, 1.0, action[0] > 0, time + 1 == LENGTH, info
+
+    run = train(Quitting, [limit], deliver="last")
+    assert run.constraints[0].verdict == "broken" and run.score == LENGTH
 
 
 def test_a_correction_replaces_a_controller_that_earns_more_but_breaks_the_bound():

@@ -2,10 +2,17 @@
 
 from typing import NamedTuple
 
-from jaxtyping import Array, Float, PyTree, Scalar
+from jaxtyping import Array, ArrayLike, Float, PyTree, Scalar
 
 from upswing.core.spaces import Arrays
 from upswing.core.stored import stored
+
+
+class CostPrices(NamedTuple):
+    """How the constraints' costs are taken off a reward. Each counts from its centre, times its weight."""
+
+    weights: Float[Array, " k"]
+    centres: Float[Array, " k"]
 
 
 @stored("observation", "action", "distribution", "reward", "terminated", "truncated", "final_observation", "valid",
@@ -41,8 +48,12 @@ class Rollout(NamedTuple):
     """In a run with constraints, the `info` fields that they read, along a last axis. The collector sets it."""
     costs: Array | None = None
     """Each constraint's cost along a last axis, in the env's units, with the sign that makes less better."""
-    cost_weights: Array | None = None
-    """`reward` is less `costs @ cost_weights`."""
+    cost_prices: CostPrices | None = None
+    """`reward` is less `penalty(cost_prices)`."""
+
+    def penalty(self, prices: CostPrices | None) -> ArrayLike:
+        """What each step pays for its costs."""
+        return 0 if prices is None or self.costs is None else (self.costs - prices.centres) @ prices.weights
 
     @property
     def done(self) -> Array:

@@ -54,8 +54,7 @@ class Steering(NamedTuple):
         return float((self.error * (1 - self.margin) - self.margin / 2).max())
 
     def penalties(self, constraints: Sequence[Constraint]) -> Penalties:
-        allowances = [0 if x.quantity.is_per_episode else x.bound for x in constraints]
-        return Penalties(*np.array([self.multipliers, [x.sign for x in constraints], allowances], np.float32))
+        return Penalties(*np.array([self.multipliers, [x.sign for x in constraints]], np.float32))
 
     def episodes_due(self, step: int, total: int) -> int:
         """How many episodes to play now. Spot checks never take more steps than training has."""
@@ -80,7 +79,7 @@ class Steering(NamedTuple):
         # Cutting a rare event's error to ±1 would make its mean seem lower than it is.
         latest = ((excess + margin) / (1 - margin)).clip(-1 - noise, 1 + 2 * noise)
         error = self.error + trust * (latest - self.error)
-        allowed = np.array([x.sign * x.bound / length if x.quantity.is_per_episode else 0 for x in constraints])
+        allowed = np.array([x.sign * x.bound for x in constraints]) / _steps_counted(constraints, length)
         presses = (error > 0) | (np.asarray(seen.steps.mean[1:]) > allowed)
         gain = np.sqrt(trust)
         integral, multipliers = self._adapted(seen, presses, gain * (1 - step / total / 2) * latest, gain, error)

@@ -106,7 +106,7 @@ class PenaltyPPOReplay(ReplaySettings, Penalised):
         """`update_ratio` samples for each of the rollout's, in its units."""
         assert rollout.reward_scale is not None
         count = -(-rollout.reward.size * self.update_ratio // _SEQUENCE_LENGTH)
-        units = rollout.reward_scale, self.novelty_weight, rollout.usual_reward, rollout.cost_weights
+        units = rollout.reward_scale, self.novelty_weight, rollout.usual_reward, rollout.cost_prices
         return buffer.draw(key, _SEQUENCE_LENGTH, count, self.recency, *units)
 
     def _descend(

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray, PyTree, Scalar, ScalarLike
 
 from upswing.algorithms.replay.ring import Ring, with_nothing_pending
-from upswing.core.rollout import Rollout
+from upswing.core.rollout import CostPrices, Rollout
 from upswing.core.spaces import Arrays
 from upswing.core.stored import stored
 from upswing.maths.outliers import cut_rewards
@@ -66,7 +66,7 @@ class ReplayBuffer(eqx.Module):
 
     def add(self, rollout: Rollout, bonus_weight: ScalarLike | None = None) -> "ReplayBuffer":
         assert rollout.reward_scale is not None
-        reward = rollout.reward - _bonus(rollout, bonus_weight) + _penalty(rollout, rollout.cost_weights)
+        reward = rollout.reward - _bonus(rollout, bonus_weight) + rollout.penalty(rollout.cost_prices)
         # No return may run on past a rollout's end: what follows is the oldest row, or a resumed run's new episode.
         truncated = jnp.asarray(rollout.truncated).at[-1].set(True)
         return self._append(rollout._replace(reward=reward * rollout.reward_scale, truncated=truncated))
@@ -94,7 +94,7 @@ class ReplayBuffer(eqx.Module):
         """
         rows, length = self.steps.written().items.rollout, self.shape[0]
         age = (self.steps.next - 1 - jnp.arange(length, dtype=jnp.int32)[:, None]) % length
-        reward = rows.reward / units.reward_scale - _penalty(rows, units.cost_weights)
+        reward = rows.reward / units.reward_scale - rows.penalty(units.cost_prices)
         return rows._replace(reward=reward, valid=rows.valid & (age < self.held)), age
 
     def episodes_begun(self, rows: Int[Array, ""]) -> Scalar:
@@ -112,7 +112,7 @@ class ReplayBuffer(eqx.Module):
         reward_scale: Array,
         bonus_weight: ScalarLike | None = None,
         usual_reward: Array | None = None,
-        cost_weights: Array | None = None,
+        cost_prices: CostPrices | None = None,
     ) -> Rollout:
         """`count` sequences as the lanes of a rollout. Each ends u^(1 + recency) of the way back, for a uniform u.
 
@@ -124,9 +124,9 @@ class ReplayBuffer(eqx.Module):
         drawn, places = self.steps.take(time, jax.random.randint(lane_key, (count,), 0, lanes))
         before, after = self._views(places[..., :-1]), self._views(places[..., 1:])
         reward = drawn.reward if usual_reward is None else cut_rewards(drawn.reward, drawn.terminated, usual_reward, 1)
-        reward = reward / reward_scale + _bonus(drawn, bonus_weight) - _penalty(drawn, cost_weights)
+        reward = reward / reward_scale + _bonus(drawn, bonus_weight) - drawn.penalty(cost_prices)
         drawn = drawn._replace(observation=before, final_observation=after)
-        return drawn._replace(reward=reward, reward_scale=reward_scale, cost_weights=cost_weights)
+        return drawn._replace(reward=reward, reward_scale=reward_scale, cost_prices=cost_prices)
 
     def _views(self, places: Int[Array, "*batch frames"]) -> Arrays:
         stacked, newest = self.frames.take(places), self.frames.take(places[..., -1])
@@ -192,9 +192,5 @@ def _bonus(rollout: Rollout, weight: ScalarLike | None) -> ArrayLike:
     return 0 if weight is None or rollout.bonus is None else weight * rollout.bonus
 
 
-def _penalty(rollout: Rollout, weights: Array | None) -> ArrayLike:
-    return 0 if weights is None or rollout.costs is None else rollout.costs @ weights
-
-
 def _kept(rollout: Rollout) -> Rollout:
-    return rollout._replace(distribution=None, reward_scale=None, usual_reward=None, signals=None, cost_weights=None)
+    return rollout._replace(distribution=None, reward_scale=None, usual_reward=None, signals=None, cost_prices=None)

@@ -57,10 +57,10 @@ def next_unit(unit: Scalar, replayed: Batch, dropped: Bool[Array, ""]) -> Scalar
 
 def in_unit(rollout: Rollout, unit: Scalar) -> Rollout:
     assert rollout.reward_scale is not None
-    costs = None if rollout.cost_weights is None else rollout.cost_weights / unit
+    prices = rollout.cost_prices and rollout.cost_prices._replace(weights=rollout.cost_prices.weights / unit)
     # With the branch, an update that is not focused is rounded exactly as with no focus at all.
     reward = jax.lax.cond(unit < 1, lambda: rollout.reward / unit, lambda: rollout.reward)
-    return rollout._replace(reward=reward, reward_scale=rollout.reward_scale * unit, cost_weights=costs)
+    return rollout._replace(reward=reward, reward_scale=rollout.reward_scale * unit, cost_prices=prices)
 
 
 def fit_value_level(agent: Agent, replayed: Batch, is_focused: Bool[Array, ""]) -> Agent:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from upswing.core.rollout import Rollout
+from upswing.core.rollout import CostPrices, Rollout
 from upswing.core.stored import stored
 from upswing.envs.costs import Costs
 from upswing.learning.stages import Context, Proceed
@@ -22,15 +22,13 @@ from upswing.networks.history import History
 _MEMORY, _TRACE = 10_000, 0.94
 
 
-@stored("multipliers", "signs", "allowances")
+@stored("multipliers", "signs")
 class Penalties(NamedTuple):
     """What `training/steering.py` gives the stage for one update. Each array has an entry for each constraint."""
 
     multipliers: PyTree
     """ν, the reward that a unit of cost is worth."""
     signs: PyTree
-    allowances: PyTree
-    """What a step may cost: the bound of a mean or a share, and 0 for a sum."""
 
 
 @stored("penalties", "steps", "advantages", "least", "spread", "is_first")
@@ -54,12 +52,16 @@ class CostStatistics(eqx.Module):
         zeros: PyTree = np.zeros(len(costs.quantities), np.float32)
         advantages = jax.tree.map(lambda array: np.stack([array] * (1 + len(zeros))), RewardScaler.empty(lanes))
         statistics = Moments.empty(1 + len(zeros)), advantages, zeros + np.inf, zeros
-        return cls(Penalties(zeros, zeros, zeros), *statistics, np.ones(lanes, bool), costs)  # type: ignore[arg-type]
+        return cls(Penalties(zeros, zeros), *statistics, np.ones(lanes, bool), costs)  # type: ignore[arg-type]
 
     @property
     def deviations(self) -> PyTree:
         """σ of the reward's advantage, and then of each cost's."""
         return self.advantages.moments.variance[:, 0] ** 0.5
+
+    @property
+    def is_sum(self) -> Bool[np.ndarray, " k"]:
+        return np.array([quantity.is_per_episode for quantity in self.costs.quantities])
 
     def step_costs(self, rollout: Rollout, history: History) -> Float[Array, "time lane k"]:
         change = None
@@ -69,15 +71,18 @@ class CostStatistics(eqx.Module):
             change = jnp.where(is_first, 0, self.costs.action_change(action, previous))
         return self.costs.of_steps(rollout.signals, rollout.terminated, change)
 
-    def observe(self, rollout: Rollout, raw: Array, costs: Array, gamma: float) -> "CostStatistics":
+    def observe(self, rollout: Rollout, costs: Array, gamma: float) -> "CostStatistics":
         valid = rollout.valid
         assert rollout.reward_scale is not None
         both = jnp.concatenate([(rollout.reward * rollout.reward_scale)[..., None], costs], axis=-1)
         steps = _forgetting(self.steps).merge(both.reshape(valid.size, -1), rollout.valid_rows)
-        lost = rollout.terminated[..., None] * steps.mean * gamma / jnp.maximum(1 - gamma, 1e-3)
+        # A termination loses the constant value of the reward and of each sum. Other costs are centred, so have none.
+        ending = jnp.sum(rollout.terminated & valid) / jnp.maximum(valid.sum(), 1)
+        value = steps.mean * np.r_[True, self.is_sum] / jnp.maximum(1 - gamma * (1 - ending), 1e-3)
+        lost = (rollout.terminated[..., None] - ending) * gamma * value
         observe = jax.vmap(lambda own, errors: own.observe(errors, rollout.done, valid, _TRACE)[0], (0, 2))
         advantages = self.advantages._replace(moments=_forgetting(self.advantages.moments))
-        least = jnp.where(valid[..., None], self.penalties.signs * raw, jnp.inf).min(axis=(0, 1))
+        least = jnp.where(valid[..., None], costs, jnp.inf).min(axis=(0, 1))
         return dataclasses.replace(
             self,
             steps=steps,
@@ -91,18 +96,20 @@ class CostStatistics(eqx.Module):
 def penalise_costs(state: CostStatistics, context: Context, proceed: Proceed) -> tuple[CostStatistics, Context]:
     """Gives the algorithm the reward r − Σ νₖ·cₖ, scaled down to the size that r alone would have.
 
-    The cost of a mean or a share is measured from its bound, or ending an episode early would seem to help.
+    The cost of a mean or a share is measured from the policy's recent mean. Otherwise every step of a policy that is
+    over its bound would be a loss, and it would learn to trip.
     """
-    rollout, (multipliers, signs, allowances) = context.rollout, state.penalties
+    rollout, (multipliers, signs) = context.rollout, state.penalties
     assert rollout.reward_scale is not None
     raw = state.step_costs(rollout, context.agent.policy.history)
-    costs = jnp.where(rollout.valid[..., None], signs * (raw - allowances), 0)
-    state = state.observe(rollout, raw, costs, context.algorithm.gamma)
+    costs = jnp.where(rollout.valid[..., None], signs * raw, 0)
+    state = state.observe(rollout, costs, context.algorithm.gamma)
     # Each cost's part in the advantage, where the reward's is 1.
     shares = multipliers * state.deviations[1:] / jnp.maximum(state.deviations[0], 0.03 * rollout.reward_scale)
     scale = rollout.reward_scale * (growth := 1 + shares.sum())
-    reward = rollout.reward / growth - costs @ (multipliers / scale)
-    rollout = rollout._replace(reward=reward, reward_scale=scale, costs=costs, cost_weights=multipliers / scale)
+    prices = CostPrices(multipliers / scale, jnp.where(state.is_sum, 0, state.steps.mean[1:]))
+    rollout = rollout._replace(reward_scale=scale, costs=costs, cost_prices=prices)
+    rollout = rollout._replace(reward=rollout.reward / growth - rollout.penalty(prices))
     rollout = rollout._replace(bonus=None if rollout.bonus is None else rollout.bonus / growth)
     here = Moments.empty(len(shares)).merge(raw.reshape(rollout.valid.size, -1), rollout.valid_rows)
     metrics = dict(context.metrics)
