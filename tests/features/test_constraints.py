@@ -13,6 +13,9 @@ from small_runs import same_arrays
 
 import upswing
 from upswing.cli import main as cli
+from upswing.settings.constraints import parse_constraints
+from upswing.storage.metrics import MetricsTable
+from upswing.training.scoring import _price
 
 LENGTH, WEAR = 8, "mean(wear) <= 0.25"
 SETTINGS = {"num_envs": 4, "rollout_steps": 64, "hidden_sizes": (8,), "eval_every": 0, "report": False}
@@ -136,6 +139,18 @@ def test_a_slack_bound_costs_nothing_and_an_impossible_one_exits_with_3(tmp_path
 )
 def test_other_algorithms_keep_it_too(settings):
     assert_near_the_best(train(JaxValve, [WEAR], **settings))
+
+
+@pytest.mark.parametrize(
+    ("checks", "is_late", "price"),
+    [([9, 4, 1], True, 8 * 3), ([9, 4, 1], False, np.nan), ([9, 0, 0], True, np.nan), ([0, 0, 0], False, 0)],
+)
+def test_a_bound_has_a_price_only_if_it_still_presses_or_never_did(checks, is_late, price):
+    table = MetricsTable()
+    for step, (check, multiplier) in enumerate(zip(checks, [50, 20, 3], strict=True)):
+        table.append({"step": step, "constraint/mean(wear)": check, "multiplier/mean(wear)": multiplier})
+    (limit,) = parse_constraints(["mean(wear) <= 1"])
+    assert _price(limit, table, 1, LENGTH, is_late) == pytest.approx(price, nan_ok=True)
 
 
 def test_a_constant_cost_is_met_by_ending_episodes_sooner():

@@ -94,3 +94,4 @@ def test_the_summary_counts_every_step_that_was_taken(num_envs, tmp_path):
     run = upswing.train(Metered, steps=240, out=tmp_path, **settings)
     assert (run.metrics["eval_episodes"][-1], run.metrics["eval_length"][-1]) == (2, 5)
     assert json.loads((tmp_path / "summary.json").read_text())["simulator_steps"] == len(taken) >= 240 + 25
+    assert upswing.load_run(tmp_path).simulator_steps == len(taken)

@@ -134,7 +134,7 @@ def print_run(run: "Run") -> None:
     if run.gap:
         print(f"gap     {run.gap.message}")
     print(f"policy  {run.delivery}")
-    print(f"steps   {run.steps:,} ({run.outcome})")
+    print(f"steps   {run.steps:,} ({run.outcome}), of {run.simulator_steps:,} that the env took in all")
     print(f"time    {run.seconds['total']:.1f} s: {parts}")
     print(f"folder  {run.folder}")
 

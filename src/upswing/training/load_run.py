@@ -67,6 +67,7 @@ def load_run(
     return Run(
         folder=folder,
         steps=steps,
+        simulator_steps=(header | summary).get("simulator_steps"),
         outcome=summary.get("outcome", "unfinished"),
         evaluation=_evaluation(summary),
         delivery=delivery,

@@ -134,7 +134,7 @@ class Loop:
                         self.accept(*lookahead.advance(self.state))
                         show(self.state.step, self.recent_return)
                         raise_pending()
-                if progress is True and self.config.constraints:
+                if progress is True and self.config.constraints and self.config.run.score_episodes:
                     print("Testing the constraints on fresh episodes.", file=SafeStream(sys.stderr), flush=True)
                 return self.finish(outcome)
             except BaseException as error:
@@ -194,7 +194,7 @@ class Loop:
         delivery, evaluation, gap, verdicts = self.selector.choose(last.policy, last.step, state), None, None, []
         if self.config.run.score_episodes:
             evaluation = scoring.score(self.engine, delivery.policy, self.recorder.folder if self.recorder else None)
-            verdicts = scoring.verdicts(self.engine, self.table, state, delivery.policy)
+            verdicts = scoring.verdicts(self.engine, self.table, state, delivery)
             gap = scoring.gap_to_training(self.engine, self.table, self.selector, delivery, evaluation)
         with uninterrupted():
             takes_over = self._take_over()
@@ -220,6 +220,7 @@ class Loop:
         run = Run(
             folder=self.folder,
             steps=state.step,
+            simulator_steps=self.engine.clock.simulator_steps,
             outcome=outcome,
             evaluation=evaluation,
             delivery=delivery,

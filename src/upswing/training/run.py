@@ -41,6 +41,8 @@ class Run:
 
     folder: Path | None
     steps: int
+    simulator_steps: int | None
+    """Every step that the envs took: for training, evaluating, cloning and checks. Release 0.1 did not count them."""
     outcome: str
     """finished, target-reached, time-budget or stopped. A loaded run may be interrupted, failed or unfinished."""
     evaluation: Evaluation | None

@@ -24,6 +24,9 @@ from upswing.training.run import Delivery
 from upswing.training.state import RunState
 from upswing.training.steering import error_units
 
+# The share of a run after which its multipliers count as settled.
+_SETTLED = 2 / 3
+
 
 def score(engine: Engine, policy: Policy | Team, folder: Path | None) -> Evaluation:
     """Play the score's episodes. The controller of an improved policy plays them too, for a page in `folder`."""
@@ -56,26 +59,30 @@ def gap_to_training(
     return find_gap(so_far, evaluation.returns, play_sampled, engine.config.stored())
 
 
-def verdicts(engine: Engine, table: MetricsTable, state: RunState, policy: Policy | Team) -> list[ConstraintResult]:
+def verdicts(engine: Engine, table: MetricsTable, state: RunState, delivery: Delivery) -> list[ConstraintResult]:
     """Each constraint's verdict, on episodes that had no part in steering or choosing the policy."""
     if not (constraints := engine.config.constraints):
         return []
-    trial = bounds_trial(engine, Stream.VERDICT)
+    trial, policy = bounds_trial(engine, Stream.VERDICT), delivery.policy
     results, length = trial.verdicts(policy), float(np.mean(trial.played(policy, 0).lengths))
     units = error_units(constraints, state.learners[ALL].stages["constraints"], length)
+    is_late = delivery.step >= _SETTLED * state.step
     return [
-        result if result.verdict == "broken" else result._replace(price=_price(constraint, table, unit, length))
-        for constraint, result, unit in zip(constraints, results, units, strict=True)
+        result if result.verdict == "broken" else result._replace(price=_price(one, table, unit, length, is_late))
+        for one, result, unit in zip(constraints, results, units, strict=True)
     ]
 
 
-def _price(constraint: Constraint, table: MetricsTable, unit: float, length: float) -> float:
-    """The multiplier circles around its right value, so this averages it over the last third of the run."""
+def _price(constraint: Constraint, table: MetricsTable, unit: float, length: float, is_late: bool) -> float:
+    """The mean of the multiplier late in the run, when it circles around its right value. NaN if that says nothing."""
     checked, multipliers = (
-        np.array(table.columns.get(f"{kind}/{constraint.quantity}", ())[2 * len(table) // 3 :])
-        for kind in ("constraint", "multiplier")
+        np.array(table.columns.get(f"{kind}/{constraint.quantity}", ())) for kind in ("constraint", "multiplier")
     )
+    is_near, late = constraint.sign * (checked - constraint.bound) > -unit / 2, slice(int(_SETTLED * len(table)), None)
     # The multiplier of a bound that is far away only falls towards 0, and never gets there.
-    if not (constraint.sign * (checked - constraint.bound) > -unit / 2).any():
+    if not is_near.any():
         return 0.0
-    return float(np.nanmean(multipliers) * (1 if constraint.quantity.is_per_episode else length))
+    # A bound that pressed only at first may have driven the policy to a poor optimum, such as doing nothing.
+    if not (is_late and is_near[late].any()):
+        return np.nan
+    return float(np.nanmean(multipliers[late]) * (1 if constraint.quantity.is_per_episode else length))
