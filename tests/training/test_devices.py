@@ -1,9 +1,11 @@
 """The choice of device. Most of these tests let the CPU pose as a GPU, and the last few need a real one."""
 
 import contextlib
+import multiprocessing
 import os
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import gymnasium
 import jax
@@ -21,7 +23,7 @@ from upswing.core.rollout import Rollout
 from upswing.core.spaces import Layout
 from upswing.envs.open import open_env
 from upswing.jobs import local
-from upswing.jobs.job import Job
+from upswing.jobs.job import Job, SeedResult
 from upswing.jobs.seed_slices import Fetcher, SeedSlice
 from upswing.learning.learner import Learned, LearnerState
 from upswing.maths.kernels import affine, convolve, normalised_relu, tanh, tile_rows
@@ -140,6 +142,26 @@ def test_each_gpu_gets_one_process_and_other_jobs_get_none(tmp_path, monkeypatch
     del executor._busy[launched[0]], executor._busy[launched[3]]
     executor._dispatch()
     assert [x.jobs for x in launched] == [["a"], ["b"], ["c"], ["d", "e"]]
+
+
+def test_a_worker_is_replaced_once_it_has_grown(tmp_path, monkeypatch):
+    launched, gigabytes = [], iter([1.0, 1.2, 1.4, 2.0, 2.2])
+
+    class Process:
+        def __init__(self, module, **variables):
+            (self.connection, self.inside), self.jobs, self.stop = multiprocessing.Pipe(), [], mock.Mock()
+            launched.append(self)
+
+        def send(self, message):
+            self.jobs.append(message[0].name)
+            self.inside.send(SeedResult(message[0]))
+
+    monkeypatch.setattr(local, "_resident_bytes", lambda child: next(gigabytes) * 1e9)
+    executor = local.LocalExecutor(1, Process)
+    for name in "abcde":
+        executor.submit(Job(tmp_path / name, {"device": "cpu"}))
+    assert [executor.collect(None).folder.name for _ in range(5)] == list("abcde")
+    assert [(x.jobs, x.stop.called) for x in launched] == [(["a", "b", "c"], True), (["d", "e"], False)]
 
 
 def test_vmapped_seeds_fetch_observations_only_to_name_a_fault():

@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 import jax
+import psutil
 
 from upswing.core.child import Child
 from upswing.core.devices import find_gpu, gpus
@@ -21,8 +22,8 @@ from upswing.storage.config_file import read_config
 from upswing.training.train import reopen_run
 
 _SAVING_SECONDS, _STALLED_SAVING_SECONDS, _WATCH_SECONDS = 60.0, 5.0, 0.5
-# A process keeps every program that it has compiled, so it is replaced now and then.
-_JOBS_PER_PROCESS = 100
+# A process keeps every program that it has compiled, so it is replaced once it has grown by this many bytes.
+_MOST_GROWTH = 3 * 10**8
 _ONE_CORE = {"PJRT_NPROC": "1", "OMP_NUM_THREADS": "1"}
 
 
@@ -40,7 +41,8 @@ class LocalExecutor:
         """Each job, and whether it needs a GPU."""
         self._cards: dict[Child, str] = {}
         self._busy: dict[Child, Job] = {}
-        self._jobs_taken: dict[Child, int] = {}
+        self._children: dict[Child, int | None] = {}
+        """Each process, and its resident bytes after its first job."""
         self._uncollected: dict[Path, Job] = {}
 
     def submit(self, job: Job) -> None:
@@ -61,23 +63,23 @@ class LocalExecutor:
     def close(self) -> None:
         for child in self._busy:
             child.process.terminate()
-        for child in self._jobs_taken:
+        for child in self._children:
             child.connection.close()
-        for child in self._jobs_taken:
+        for child in self._children:
             child.stop(_SAVING_SECONDS)
         for job in filter(Job.may_mix_versions, self._uncollected.values()):
             run_folder.clear(job.folder, keep_config=True)
 
     def _dispatch(self) -> None:
         while self._waiting and len(self._busy) < self.slots and (child := self._free_child(self._waiting[0][1])):
-            self._jobs_taken[child] = self._jobs_taken.get(child, 0) + 1
+            self._children.setdefault(child, None)
             job, needs_gpu = self._waiting.popleft()
             self._busy[child] = job
             child.send((job.folder, job.changes, job.exact, needs_gpu))
 
     def _free_child(self, on_gpu: bool) -> Child | None:
         """An idle or a new process of this kind, or None if every GPU is busy."""
-        for child in self._jobs_taken:
+        for child in self._children:
             if child not in self._busy and (child in self._cards) == on_gpu:
                 return child
         if not on_gpu:
@@ -97,8 +99,8 @@ class LocalExecutor:
                 message = self._receive(child, job) if child.connection in ready else self._end_if_stalled(child, job)
                 if isinstance(message, SeedResult):
                     del self._busy[child]
-                    if self._jobs_taken.get(child) == _JOBS_PER_PROCESS:
-                        self._stop(child)
+                    if child in self._children:
+                        self._stop_if_grown(child)
                     self._dispatch()
                     return message
                 if message:
@@ -120,10 +122,23 @@ class LocalExecutor:
         self._stop(child, _STALLED_SAVING_SECONDS)
         return SeedResult(job.folder, error=f"{call.name} {stalled(call.patience)}")
 
+    def _stop_if_grown(self, child: Child) -> None:
+        size = _resident_bytes(child)
+        first = self._children[child] = self._children[child] or size
+        if size > first + _MOST_GROWTH:
+            self._stop(child)
+
     def _stop(self, child: Child, seconds: float = 1) -> str:
-        del self._jobs_taken[child]
+        del self._children[child]
         self._cards.pop(child, None)
         return child.stop(seconds)
+
+
+def _resident_bytes(child: Child) -> int:
+    """0 if it has ended."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return int(psutil.Process(child.process.pid).memory_info().rss)
+    return 0
 
 
 def _needs_gpu(job: Job) -> bool:

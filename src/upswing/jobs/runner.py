@@ -25,7 +25,7 @@ Scheduler: TypeAlias = "str | Client | None"
 
 _WORKERS = Setting("workers", int, True, None, "", {"at_least": 1, "at_most": 1024})
 # A process with JAX, an env and a run of the usual size.
-_BYTES_PER_RUN = 7 * 10**8
+_BYTES_PER_RUN = 10**9
 _log = logging.getLogger("upswing")
 
 
