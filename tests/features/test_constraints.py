@@ -142,12 +142,18 @@ def test_other_algorithms_keep_it_too(settings):
 
 
 @pytest.mark.parametrize(
-    ("checks", "is_late", "price"),
-    [([9, 4, 1], True, 8 * 3), ([9, 4, 1], False, np.nan), ([9, 0, 0], True, np.nan), ([0, 0, 0], False, 0)],
+    ("checks", "multipliers", "is_late", "price"),
+    [
+        ([9, 4, 1], [50, 20, 3], True, 8 * 3),
+        ([9, 4, 1], [50, 20, 3], False, np.nan),
+        ([9, 0, 0], [50, 20, 3], True, np.nan),
+        ([0, 0, 0], [50, 20, 3], True, np.nan),
+        ([0, 0, 0], [0, 0, 0], False, 0),
+    ],
 )
-def test_a_bound_has_a_price_only_if_it_still_presses_or_never_did(checks, is_late, price):
+def test_a_bound_has_a_price_only_if_it_still_presses_or_never_did(checks, multipliers, is_late, price):
     table = MetricsTable()
-    for step, (check, multiplier) in enumerate(zip(checks, [50, 20, 3], strict=True)):
+    for step, (check, multiplier) in enumerate(zip(checks, multipliers, strict=True)):
         table.append({"step": step, "constraint/mean(wear)": check, "multiplier/mean(wear)": multiplier})
     (limit,) = parse_constraints(["mean(wear) <= 1"])
     assert _price(limit, table, 1, LENGTH, is_late) == pytest.approx(price, nan_ok=True)

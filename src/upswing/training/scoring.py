@@ -78,11 +78,10 @@ def _price(constraint: Constraint, table: MetricsTable, unit: float, length: flo
     checked, multipliers = (
         np.array(table.columns.get(f"{kind}/{constraint.quantity}", ())) for kind in ("constraint", "multiplier")
     )
-    is_near, late = constraint.sign * (checked - constraint.bound) > -unit / 2, slice(int(_SETTLED * len(table)), None)
-    # The multiplier of a bound that is far away only falls towards 0, and never gets there.
-    if not is_near.any():
+    if not (multipliers > 0).any():
         return 0.0
+    late = slice(int(_SETTLED * len(table)), None)
     # A bound that pressed only at first may have driven the policy to a poor optimum, such as doing nothing.
-    if not (is_late and is_near[late].any()):
+    if not (is_late and (constraint.sign * (checked[late] - constraint.bound) > -unit / 2).any()):
         return np.nan
     return float(np.nanmean(multipliers[late]) * (1 if constraint.quantity.is_per_episode else length))
