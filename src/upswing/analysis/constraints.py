@@ -49,7 +49,7 @@ class ConstraintResult(NamedTuple):
         interval = f"95% interval {self.show(self.ci_low)} to {self.show(self.ci_high)}"
         # Such an interval was stretched to the bound, and says nothing more.
         if math.nextafter(self.bound, self.sign * math.inf) in (self.ci_low, self.ci_high):
-            interval = "it takes at least 300 whole episodes to meet it"
+            interval = "it takes at least 300 episodes to meet it, each played to its end"
         return (
             f"{self.constraint} is {self.verdict}: {self.show(self.value)} ({interval}) over {self.episodes:,} episodes"
         )
